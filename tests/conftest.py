@@ -1,0 +1,48 @@
+import subprocess
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from gpusim import Machine
+from support.jobs import Script
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def private_places(tmp_path, monkeypatch):
+    """No test sees another's sockets or files, nor those of whoever runs the tests."""
+    monkeypatch.setenv("TUIWATCH_DIR", str(tmp_path / "sockets"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    for name in ("TUIWATCH_DISABLE", "CUDA_VISIBLE_DEVICES", "NO_COLOR", "RANK", "COLUMNS", "LINES"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def machine(tmp_path):
+    """`machine("titanx4")` is a private copy of that simulated machine."""
+    return lambda name="a800x8": Machine(name, tmp_path / f"machine-{name}")
+
+
+@pytest.fixture
+def spawn():
+    """Like Popen, but whatever still runs when the test ends is killed."""
+    started = []
+
+    def start(*arguments, **options):
+        started.append(subprocess.Popen(*arguments, **options))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.wait()
+
+
+@pytest.fixture
+def script(tmp_path, spawn):
+    """`script(source, env)` starts a real job; see `Script`."""
+    return lambda source, env=None, **options: Script(source, env, tmp_path, spawn, **options)

@@ -1,0 +1,76 @@
+"""Real jobs that stop where a test wants to look at them."""
+
+import json
+import select
+import subprocess
+import sys
+import tempfile
+import textwrap
+from pathlib import Path
+
+from support.commands import eventually
+from tuiwatch import places
+from tuiwatch.wire.stream import JobReader
+
+PRELUDE = """\
+import json, sys, time
+MIB, GIB = 1 << 20, 1 << 30
+def pause(**values):
+    print("paused " + json.dumps(values), flush=True)
+    sys.stdin.readline()
+"""
+
+
+class Script:
+    """A Python job. Its source may call `pause(**values)`, which waits for the test."""
+
+    def __init__(self, source, env, directory, spawn, launcher=(sys.executable,), arguments=()):
+        self.path = Path(tempfile.mkdtemp(dir=directory)) / "job.py"
+        # The simulator can abort a script that exits straight after backward().
+        self.path.write_text(PRELUDE + textwrap.dedent(source) + "\ntime.sleep(0.1)\n")
+        self._errors = self.path.with_suffix(".err")
+        with self._errors.open("w") as errors:
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}
+            self.process = spawn([*launcher, self.path, *arguments], env=env, bufsize=0, cwd=self.path.parent, **pipes)
+        self.pid = self.process.pid
+        self._paused = False
+
+    @property
+    def stderr(self):
+        return self._errors.read_text()
+
+    def next(self, timeout=180):
+        """Run to the next `pause`, and return its values."""
+        if self._paused:
+            self.process.stdin.write(b"\n")
+        while select.select([self.process.stdout], [], [], timeout)[0] and (line := self.process.stdout.readline()):
+            if line.startswith(b"paused "):
+                self._paused = True
+                return json.loads(line[len(b"paused ") :])
+        raise AssertionError(f"the job did not pause:\n{self.stderr}")
+
+    def finish(self, status=0):
+        """Run to the end, and return what the job printed since its last pause."""
+        output, _ = self.process.communicate(timeout=180)
+        assert self.process.returncode == status, self.stderr
+        return output.decode()
+
+    def job(self, condition=lambda job: True):
+        """What the hook's socket says, once that meets `condition`."""
+        return eventually(lambda: (job := read_job(self.pid)) and condition(job) and job)
+
+
+def hook_sockets():
+    return [path for directory in places.socket_directories() for path in places.sockets_in(directory)]
+
+
+def read_job(pid):
+    for link in filter(None, map(places.connect, hook_sockets())):
+        with link:
+            reader = JobReader()
+            link.settimeout(30)
+            while places.peer(link)[0] == pid and (data := link.recv(1 << 20)):
+                reader.feed(data)
+                if reader.job:
+                    return reader.job
+    return None

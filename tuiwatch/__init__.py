@@ -1,0 +1,22 @@
+"""See why a PyTorch job holds its GPU memory. The names in `__all__` are the whole public API."""
+
+# Names load on first use, so that importing tuiwatch costs a job or a command next to nothing.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from tuiwatch.api import snapshot
+    from tuiwatch.hook.api import peak_bytes, watch
+
+__version__ = "0.1.0"
+__all__ = ["peak_bytes", "snapshot", "watch"]
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module 'tuiwatch' has no attribute {name!r}")
+    home = "tuiwatch.api" if name == "snapshot" else "tuiwatch.hook.api"
+    value = globals()[name] = getattr(__import__(home, fromlist=[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""What frames mean: their history, and the findings in them."""

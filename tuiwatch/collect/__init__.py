@@ -1,0 +1,1 @@
+"""Builds frames from NVML, the host and the hooks' sockets."""

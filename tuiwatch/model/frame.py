@@ -1,0 +1,69 @@
+"""One machine at one moment."""
+
+from dataclasses import dataclass
+
+from tuiwatch.model.gpu import Driver, Gpu
+from tuiwatch.model.job import Job
+
+
+@dataclass(frozen=True, slots=True)
+class GpuUse:
+    """What one process holds on one GPU."""
+
+    index: int
+    used_bytes: int | None = None
+    sm_percent: int | None = None
+    kind: str = "C"
+    """C (compute), G (graphics) and M (MPS client), joined by `+`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Process:
+    pid: int
+    user: str | None = None
+    command: tuple[str, ...] = ()
+    gpus: tuple[GpuUse, ...] = ()
+    cpu_percent: float | None = None
+    rss_bytes: int | None = None
+    started: float | None = None
+    job: Job | None = None
+    hook_error: str | None = None
+    """Why the process's socket gives no job, or only an old one."""
+
+    @property
+    def used_bytes(self) -> int | None:
+        sizes = [use.used_bytes for use in self.gpus if use.used_bytes is not None]
+        return sum(sizes) if sizes else None
+
+    @property
+    def gpu_indices(self) -> list[int]:
+        """The GPUs on which the driver lists it, or its hook reports it."""
+        indices = {use.index for use in self.gpus}
+        if self.job:
+            indices.update(device.gpu_index for device in self.job.devices if device.gpu_index is not None)
+        return sorted(indices)
+
+
+@dataclass(frozen=True, slots=True)
+class Host:
+    name: str
+    cpu_percent: float | None = None
+    ram_total_bytes: int | None = None
+    ram_used_bytes: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Frame:
+    time: float
+    host: Host
+    driver: Driver
+    gpus: tuple[Gpu, ...] = ()
+    processes: tuple[Process, ...] = ()
+    notes: tuple[str, ...] = ()
+    """Why a figure is missing or doubtful, a sentence each."""
+
+    def gpu(self, index: int | None) -> Gpu | None:
+        return next((gpu for gpu in self.gpus if gpu.index == index), None)
+
+    def process(self, pid: int | None) -> Process | None:
+        return next((process for process in self.processes if process.pid == pid), None)

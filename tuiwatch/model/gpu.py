@@ -1,0 +1,86 @@
+"""The driver's view of a GPU."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+GpuState = Literal["ok", "stale", "lost", "error"]
+
+
+@dataclass(frozen=True, slots=True)
+class Driver:
+    version: str | None = None
+    cuda: str | None = None
+    error: str | None = None
+    """Why there are no GPUs to show, and what to do about it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Instance:
+    """One MIG instance."""
+
+    name: str | None = None
+    uuid: str | None = None
+    memory_total_bytes: int | None = None
+    memory_used_bytes: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class GpuDetails:
+    """Readings that are taken only while someone looks at them."""
+
+    sm_clock_mhz: int | None = None
+    max_sm_clock_mhz: int | None = None
+    memory_clock_mhz: int | None = None
+    max_memory_clock_mhz: int | None = None
+    memory_temperature_c: int | None = None
+    slowdown_temperature_c: int | None = None
+    encoder_percent: int | None = None
+    decoder_percent: int | None = None
+    pcie_generation: int | None = None
+    pcie_max_generation: int | None = None
+    pcie_width: int | None = None
+    pcie_max_width: int | None = None
+    pcie_tx_bytes_per_s: int | None = None
+    pcie_rx_bytes_per_s: int | None = None
+    nvlinks: int | None = None
+    nvlink_tx_bytes_per_s: int | None = None
+    nvlink_rx_bytes_per_s: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Gpu:
+    index: int
+    uuid: str | None = None
+    name: str | None = None
+    bus_id: str | None = None
+    state: GpuState = "ok"
+    """A stale GPU has stopped answering and keeps its last readings; a lost one has none."""
+    error: str | None = None
+    memory_total_bytes: int | None = None
+    memory_used_bytes: int | None = None
+    memory_reserved_bytes: int | None = None
+    """The driver's own share, which is in the total but neither used nor free."""
+    shared_memory: bool = False
+    """The GPU has no memory of its own, and the memory fields are the host's."""
+    utilization_percent: int | None = None
+    memory_utilization_percent: int | None = None
+    temperature_c: int | None = None
+    power_w: float | None = None
+    power_limit_w: float | None = None
+    fan_percent: int | None = None
+    pstate: int | None = None
+    persistence: bool | None = None
+    display_active: bool | None = None
+    compute_mode: str | None = None
+    ecc_enabled: bool | None = None
+    ecc_uncorrected: int | None = None
+    throttle_reasons: tuple[str, ...] | None = None
+    mig_enabled: bool | None = None
+    instances: tuple[Instance, ...] = ()
+    details: GpuDetails | None = None
+
+    @property
+    def memory_free_bytes(self) -> int | None:
+        if self.memory_total_bytes is None or self.memory_used_bytes is None:
+            return None
+        return max(0, self.memory_total_bytes - self.memory_used_bytes - (self.memory_reserved_bytes or 0))

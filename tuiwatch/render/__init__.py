@@ -1,0 +1,1 @@
+"""Pure functions from a frame and a width to styled rows or JSON."""

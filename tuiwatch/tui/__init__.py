@@ -1,0 +1,1 @@
+"""The live monitor: keys in, rows out, on Textual."""

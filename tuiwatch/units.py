@@ -1,0 +1,61 @@
+"""Sizes, counts and durations as people read them."""
+
+KIB = 1 << 10
+MIB = 1 << 20
+GIB = 1 << 30
+
+UNKNOWN = "N/A"
+
+
+def mib(size_bytes: int | None) -> str:
+    """Whole MiB, as in nvidia-smi's table. Only nothing is shown as 0."""
+    if size_bytes is None:
+        return UNKNOWN
+    return "<1" if 0 < size_bytes <= MIB // 2 else str(round(size_bytes / MIB))
+
+
+def size(size_bytes: float | None) -> str:
+    """Three or four digits and a unit: `512 B`, `7.5 MiB`, `414 MiB`, `2.76 GiB`."""
+    if size_bytes is None:
+        return UNKNOWN
+    magnitude = abs(size_bytes)
+    if magnitude >= GIB:
+        return f"{size_bytes / GIB:.{2 if magnitude < 100 * GIB else 1}f} GiB"
+    for unit, name in ((MIB, "MiB"), (KIB, "KiB")):
+        if magnitude >= unit:
+            return f"{size_bytes / unit:.{1 if magnitude < 10 * unit else 0}f} {name}"
+    return f"{size_bytes:.0f} B"
+
+
+def short_size(size_bytes: float | None) -> str:
+    """At most five characters below a tebibyte: `414M`, `66.6G`."""
+    if size_bytes is None:
+        return UNKNOWN
+    if size_bytes >= 1000 * MIB:
+        return f"{size_bytes / GIB:.{1 if size_bytes < 99.9 * GIB else 0}f}G"
+    if size_bytes >= 1000 * KIB:
+        return f"{size_bytes / MIB:.0f}M"
+    return f"{max(1, size_bytes / KIB):.0f}K" if size_bytes > 0 else "0"
+
+
+def count(number: int) -> str:
+    """`8,192`, `855.7M`, `70.55B`."""
+    if number >= 10**9:
+        return f"{number / 1e9:.2f}B"
+    return f"{number / 1e6:.1f}M" if number >= 10**6 else f"{number:,}"
+
+
+def duration(seconds: float | None) -> str:
+    """`20ms`, `4.2s`, `42s`, `7m05s`, `3h20m`, `12d04h`."""
+    if seconds is None:
+        return UNKNOWN
+    if seconds < 10:
+        return f"{seconds * 1000:.{1 if seconds < 0.01 else 0}f}ms" if 0 < seconds < 1 else f"{max(0, seconds):.1f}s"
+    minutes, rest = divmod(int(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days}d{hours:02}h"
+    if hours:
+        return f"{hours}h{minutes:02}m"
+    return f"{minutes}m{rest:02}s" if minutes else f"{rest}s"

@@ -1,0 +1,1 @@
+"""The model as versioned JSON, for sockets and files."""

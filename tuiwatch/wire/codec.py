@@ -1,0 +1,129 @@
+"""Turns the model's types into JSON and back, checking every value on the way in.
+
+A field at its default is left out and an unknown field is ignored, so releases can read each other.
+"""
+
+import dataclasses
+import json
+import math
+import types
+import typing
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any, Literal, TypeVar
+
+T = TypeVar("T")
+Decoder = Callable[[Any], Any]
+
+_LARGEST_NUMBER = 1 << 64
+
+
+class WireError(ValueError):
+    """Data that is not what it should be. The message names the cause."""
+
+
+def dumps(value: object) -> bytes:
+    """One line of JSON, without its newline."""
+    return json.dumps(value, default=plain, separators=(",", ":"), allow_nan=False).encode()
+
+
+def loads(line: bytes | str) -> Any:
+    try:
+        return json.loads(line)
+    except RecursionError:
+        raise WireError("nested too deeply") from None
+    except ValueError:
+        raise WireError("not JSON") from None
+
+
+def plain(value: Any) -> dict[str, Any]:
+    """The fields of a model value that differ from their defaults."""
+    return {name: own for name, default in _defaults(value.__class__) if (own := getattr(value, name)) != default}
+
+
+def decode(kind: type[T], data: object) -> T:
+    value: T = _decoder(kind)(data)  # type: ignore[arg-type]
+    return value
+
+
+def decode_fields(kind: type, data: object) -> dict[str, Any]:
+    """Those fields of `kind` that `data` holds."""
+    if not isinstance(data, dict):
+        raise WireError(f"{kind.__name__} is not an object")
+    decoders = _field_decoders(kind)
+    found = {}
+    for name, value in data.items():
+        if decoder := decoders.get(name):
+            try:
+                found[name] = decoder(value)
+            except WireError as error:
+                raise WireError(f"{name}: {error}") from None
+    return found
+
+
+@cache
+def _defaults(kind: type) -> tuple[tuple[str, object], ...]:
+    return tuple((field.name, field.default) for field in dataclasses.fields(kind))
+
+
+@cache
+def _field_decoders(kind: type) -> dict[str, Decoder]:
+    return {field.name: _decoder(field.type) for field in dataclasses.fields(kind)}
+
+
+@cache
+def _decoder(kind: Any) -> Decoder:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (types.UnionType, typing.Union):
+        present = _decoder(arguments[0])
+        return lambda value: None if value is None else present(value)
+    if origin is tuple:
+        item = _decoder(arguments[0])
+        return lambda value: tuple(map(item, _expect(value, list, "a list")))
+    if origin is Mapping:
+        item = _decoder(arguments[1])
+        return lambda value: {_text(key): item(each) for key, each in _expect(value, dict, "an object").items()}
+    if origin is Literal:
+        return lambda value: value if value in arguments else _refuse(" or ".join(arguments))
+    if dataclasses.is_dataclass(kind):
+        return lambda value: _build(kind, value)
+    return _SCALARS[kind]
+
+
+def _build(kind: Any, data: object) -> Any:
+    fields = decode_fields(kind, data)
+    try:
+        return kind(**fields)
+    except TypeError:
+        raise WireError(f"{kind.__name__} lacks a required field") from None
+
+
+def _refuse(wanted: str) -> typing.NoReturn:
+    raise WireError(f"not {wanted}")
+
+
+def _expect(value: Any, kind: type, wanted: str) -> Any:
+    return value if type(value) is kind else _refuse(wanted)
+
+
+def _integer(value: Any) -> int:
+    return value if type(value) is int and abs(value) <= _LARGEST_NUMBER else _refuse("a 64-bit integer")
+
+
+def _number(value: Any) -> float:
+    fits = type(value) in (int, float) and abs(value) <= _LARGEST_NUMBER and math.isfinite(value)
+    return float(value) if fits else _refuse("a number")
+
+
+def _text(value: Any) -> str:
+    text: str = _expect(value, str, "text")
+    # JSON can carry half of a surrogate pair, which no file or terminal takes.
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+_SCALARS: dict[type, Decoder] = {
+    int: _integer,
+    float: _number,
+    str: _text,
+    bool: lambda value: _expect(value, bool, "true or false"),
+}

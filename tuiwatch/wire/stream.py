@@ -1,0 +1,63 @@
+"""What a hook writes to a viewer: lines of `{"version": 1, "job": {...}}`.
+
+The first line holds the whole job and each later one the fields that have changed. Nothing is ever
+sent the other way.
+"""
+
+from dataclasses import fields, replace
+from typing import Any
+
+from tuiwatch.model.job import Job
+from tuiwatch.wire.codec import WireError, decode, decode_fields, dumps, loads
+
+VERSION = 1
+MESSAGE_LIMIT_BYTES = 64 << 20
+
+_FIELDS = tuple(field.name for field in fields(Job))
+
+
+def message(job: Job, previous: Job | None = None) -> bytes:
+    """The line that brings a viewer who has `previous` up to date."""
+    body: object = job
+    if previous is not None:
+        pairs = ((name, getattr(job, name), getattr(previous, name)) for name in _FIELDS)
+        body = {name: new for name, new, old in pairs if new is not old and new != old}
+    return dumps({"version": VERSION, "job": body}) + b"\n"
+
+
+class JobReader:
+    """Follows one hook's stream. `job` is the newest state, or None before the first whole line."""
+
+    def __init__(self) -> None:
+        self.job: Job | None = None
+        self._partial = bytearray()
+
+    @property
+    def midway(self) -> bool:
+        return bool(self._partial)
+
+    def feed(self, data: bytes) -> None:
+        """Take the next bytes. Raises WireError, after which the stream is useless."""
+        self._partial += data
+        end = self._partial.rfind(b"\n", len(self._partial) - len(data)) + 1
+        lines = bytes(self._partial[:end]).split(b"\n")[:-1]
+        del self._partial[:end]
+        if max(map(len, [*lines, self._partial])) > MESSAGE_LIMIT_BYTES:
+            self._partial.clear()
+            raise WireError(f"a message is over {MESSAGE_LIMIT_BYTES >> 20} MiB")
+        changes: dict[str, Any] = {}
+        for line in lines:
+            changes.update(_body(line))
+        if lines:
+            self.job = replace(self.job, **decode_fields(Job, changes)) if self.job else decode(Job, changes)
+
+
+def _body(line: bytes) -> dict[str, Any]:
+    data = loads(line)
+    if not isinstance(data, dict) or type(data.get("version")) is not int:
+        raise WireError("not a tuiwatch message")
+    if data["version"] != VERSION:
+        raise WireError(f"format version {data['version']}, and this tuiwatch reads {VERSION}; upgrade it")
+    if not isinstance(body := data.get("job"), dict):
+        raise WireError("the message holds no job")
+    return body
