@@ -68,7 +68,8 @@ def _defaults(kind: type) -> tuple[tuple[str, object], ...]:
 
 @cache
 def _field_decoders(kind: type) -> dict[str, Decoder]:
-    return {field.name: _decoder(field.type) for field in dataclasses.fields(kind)}
+    hints: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(kind)}
+    return {name: _decoder(hint) for name, hint in hints.items()}
 
 
 @cache

@@ -1,0 +1,121 @@
+"""The hook never harms the job."""
+
+import subprocess
+import sys
+
+from support.commands import snapshot
+from support.jobs import hook_sockets, read_job
+
+
+def test_watching_starts_no_cuda_and_opens_no_context(machine, script):
+    node = machine()
+    job = script(
+        """
+        import torch, tuiwatch
+        tuiwatch.watch(torch.nn.Linear(2, 2))
+        pause()
+        pause(initialised=torch.cuda.is_initialized())
+        torch.cuda.set_device(3)
+        kept = torch.ones(5, device="cuda")
+        pause()
+        """,
+        node.env(cuda=True),
+    )
+    job.next()
+    assert job.job().devices == ()
+    assert job.next() == {"initialised": False}
+    job.next()
+    assert [device.device for device in job.job().devices] == ["cuda:3"]
+    assert [use["index"] for use in snapshot(node.env())["processes"][0]["gpus"]] == [3]
+
+
+TRAINING = """
+    import random, torch, tuiwatch
+    torch.manual_seed(0), random.seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(256, 512), torch.nn.GELU(), torch.nn.Linear(512, 8)).cuda()
+    optimizer = torch.optim.AdamW(model.parameters())
+    tuiwatch.watch(model, optimizer)
+    torch.cuda.set_sync_debug_mode("error")
+    for step in range(6):
+        model(torch.empty(64 * (step + 1), 256, device="cuda")).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        pause()
+    stats = {key: value for key, value in torch.cuda.memory_stats().items() if "private" not in key}
+    pause(stats=stats, random=[random.random(), torch.rand(1).item()])
+"""
+
+
+def test_a_watched_job_has_the_counters_and_output_of_an_unwatched_one(machine, script):
+    env = machine().env(cuda=True)
+    watched, bare = script(TRAINING, env), script(TRAINING, env | {"TUIWATCH_DISABLE": "1"})
+    for _ in range(6):
+        watched.next(), bare.next()
+        assert watched.job().models
+    assert watched.next() == bare.next()
+    assert (watched.finish(), watched.stderr) == (bare.finish(), bare.stderr)
+    assert hook_sockets() == []
+
+
+def test_pickle_deepcopy_script_and_compile_see_an_untouched_model(script):
+    job = script("""
+        import copy, pickle, torch, tuiwatch, warnings
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU())
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        attributes = lambda: [repr(vars(each)) for each in [*model.modules(), optimizer]]
+        before = attributes()
+        tuiwatch.watch(model, optimizer)
+        torch.__future__.set_swap_module_params_on_conversion(True)
+        model.double().float()  # fails if anything refers to a parameter weakly
+        graphs = []
+        def backend(graph, inputs):
+            graphs.append(graph)
+            return graph.forward
+        compiled = torch.compile(model, backend=backend, fullgraph=True)
+        for _ in range(3):
+            compiled(torch.ones(4))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            torch.jit.script(copy.deepcopy(model))(torch.ones(4))
+        same = before == attributes()
+        pause(same=same, named=b"tuiwatch" in pickle.dumps((model, optimizer)), graphs=len(graphs))
+    """)
+    assert job.next() == {"same": True, "named": False, "graphs": 1}
+    job.finish()
+    assert job.stderr == ""
+
+
+def test_a_forked_child_neither_publishes_nor_takes_the_socket_away(script):
+    job = script("""
+        import os, torch, tuiwatch
+        tuiwatch.watch(model := torch.nn.Linear(1, 1))
+        if os.fork() == 0:
+            sys.exit(0)
+        status = os.wait()[1]
+        batches = iter(torch.utils.data.DataLoader(range(99), num_workers=2))
+        pause(status=status, first=next(batches).item())
+    """)
+    assert job.next() == {"status": 0, "first": 0}
+    assert len(hook_sockets()) == 1
+    assert read_job(job.pid).models[0].parameters == 2
+
+
+def test_a_hook_that_cannot_start_says_so_once_and_the_job_goes_on(script, monkeypatch):
+    monkeypatch.setenv("TUIWATCH_DIR", "/dev/null/sockets")
+    job = script("""
+        import torch, tuiwatch
+        tuiwatch.watch(torch.nn.Linear(1, 1))
+        tuiwatch.watch(torch.nn.Linear(1, 1))
+        print("trained")
+    """)
+    assert job.finish() == "trained\n"
+    [line] = job.stderr.splitlines()
+    assert line.startswith("tuiwatch: the hook is off") and "/dev/null" in line
+
+
+def test_the_hook_imports_only_the_standard_library():
+    source = (
+        "import sys; before = set(sys.modules); import tuiwatch; tuiwatch.watch;"
+        "print(*{name.partition('.')[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", source], text=True).split() == ["tuiwatch"]

@@ -1,0 +1,111 @@
+import json
+import typing
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from rich.cells import cell_len
+
+from support.commands import GIB
+from support.frames import NOW, allocator, frame, gpu, job, process, values
+from tuiwatch.analysis.history import History
+from tuiwatch.model.frame import Frame
+from tuiwatch.model.job import Event, Reading
+from tuiwatch.render.document import snapshot_document
+from tuiwatch.render.screen import screen
+from tuiwatch.render.snapshot import snapshot_text
+from tuiwatch.render.text import finish, plain_text
+from tuiwatch.render.view import Page, View
+
+
+def lines(*frames, width=80, height=24, **view):
+    return plain_text(screen(frames[-1], History(*frames), View(**view), width, height)[0], width).splitlines()
+
+
+@given(values(Frame), st.sampled_from([0, 1, 7, 30, 80, 140, 200]), st.integers(0, 60), st.booleans())
+def test_any_frame_renders_on_every_page_at_any_size(any_frame, width, height, ascii_only):
+    history = History(any_frame, any_frame)
+    chosen = [{"pid": each.pid} for each in any_frame.processes] + [
+        {"gpu_index": each.index} for each in any_frame.gpus
+    ]
+    for view in (View(page, **choice) for page in typing.get_args(Page) for choice in chosen or [{}]):
+        rows = finish(screen(any_frame, history, view, width, height)[0], width, ascii_only)
+        assert len(rows) == height
+        for text in ("".join(text for text, _ in spans) for spans in rows):
+            assert cell_len(text) == width and text.isprintable() and (text.isascii() or not ascii_only)
+
+
+@given(values(Frame), st.integers(40, 200))
+def test_any_frame_gives_a_plain_snapshot_within_its_width(any_frame, width):
+    for line in snapshot_text(any_frame, width=width).split("\n"):
+        assert cell_len(line) <= width and line.isprintable()
+    assert json.loads(json.dumps(snapshot_document(any_frame), allow_nan=False))["schema"] == 1
+
+
+@pytest.mark.parametrize(
+    ("given_text", "shown"),
+    [
+        ("[/data/x]", "[/data/x]"),
+        ("[red]", "[red]"),
+        ("\x1b[2J", "\\e[2J"),
+        ("a\nb", "a\\nb"),
+        ("模型", "模型"),
+        ("\u202eab", "\\u202eab"),
+    ],
+)
+def test_users_text_stays_text_and_columns_stay_aligned(given_text, shown):
+    odd = process(1, user=given_text, command=("run", given_text))
+    table = [line for line in lines(frame(processes=[odd, process(2, command=("run", "x"))])) if " run " in line]
+    assert table[0].endswith(f"run {shown}")
+    assert len({cell_len(line[: line.index(" run ")]) for line in table}) == 1
+
+
+def test_unknown_readings_are_never_drawn_as_zero():
+    blind = gpu(memory_total_bytes=None, memory_used_bytes=None, utilization_percent=None, power_w=None)
+    shown = lines(frame([blind], [process(used_bytes=None)]))
+    assert shown[2].split()[-3:] == ["N/A/400W", "N/A", "N/A/N/A"]
+    assert shown[5].split()[:5] == ["▸100", "ml", "0", "C", "N/A"]
+
+
+def test_columns_hold_with_large_power_limits_and_lists_scroll():
+    gpus = [gpu(index, power_w=80.0 * index, power_limit_w=1200.0) for index in range(16)]
+    crowd = frame(gpus, [process(pid, index=pid % 16) for pid in range(1, 1001)])
+    rows = [line for line in lines(crowd, width=160, height=60) if "/1200W" in line]
+    assert len(rows) == 16 and len({line.index("/1200W") for line in rows}) == 1
+    assert any(line.startswith("▸ 15") and "1200/1200W" in line for line in lines(crowd, gpu_index=15))
+    assert any(line.startswith("▸1000") for line in lines(crowd, pid=1000))
+
+
+def test_a_lost_gpu_says_so_in_its_row():
+    shown = lines(frame([gpu(0), gpu(1, state="lost", error="It has fallen off the bus.")]))
+    assert shown[3].split(maxsplit=2) == ["1", "A800-SXM4-80GB", "LOST It has fallen off the bus."]
+
+
+def test_the_graph_labels_each_new_peak_and_draws_the_cap_with_its_headroom():
+    peaks = (
+        Event("peak", NOW - 50, 1, "forward", "cuda:0", GIB),
+        Event("peak", NOW - 5, 2000, "eval", "cuda:0", 3 * GIB),
+    )
+    trail = tuple(Reading(NOW - back, "cuda:0", GIB // 2, GIB) for back in range(60, 0, -1))
+    hooked = process(job=job(events=peaks, trail=trail, devices=(allocator(cap_bytes=4 * GIB),)))
+    text = "\n".join(lines(frame(processes=[hooked]), page="details", pid=100))
+    assert "▼ forward 1.0G, step 1" in text and "eval 3.0G, step 2000 ▼" in text
+    assert "cap 4.00 GiB" in text and "1.00 GiB headroom" in text
+    later = [frame(processes=[replace(hooked, job=replace(hooked.job, trail=()))], time=NOW + 99)]
+    assert "◀ eval 3.0G, step 2000" in "\n".join(lines(*later))
+
+
+def test_a_snapshot_has_the_time_host_versions_and_each_jobs_panes():
+    text = snapshot_text(frame(processes=[process(job=job(torch_version="2.14.1"))]))
+    for part in (
+        "tuiwatch 0.",
+        "node-a",
+        "2026-",
+        "driver 580.65",
+        "CUDA 13.0",
+        "torch 2.14.1",
+        "blocks.0-3 ×4",
+        "Allocated",
+    ):
+        assert part in text

@@ -1,0 +1,91 @@
+"""Frames for tests of what is pure: seeded random ones, and a plain one."""
+
+import dataclasses
+import types
+import typing
+from collections.abc import Mapping
+
+from hypothesis import strategies as st
+
+from support.commands import GIB, MIB
+from tuiwatch.model.frame import Frame, GpuUse, Host, Process
+from tuiwatch.model.gpu import Driver, Gpu
+from tuiwatch.model.job import Allocator, Event, Job
+from tuiwatch.model.layers import Layer, Model
+
+_AWKWARD = [
+    "cuda:0",
+    "cuda:1",
+    "cpu",
+    "peak",
+    "oom",
+    "a.1",
+    "a.2",
+    "[red]",
+    "\x1b[2J",
+    "a\nb",
+    "模型👍🏽",
+    "é" * 90,
+    "",
+]
+_SCALARS = {
+    int: st.integers(-1, 3) | st.integers(0, 1 << 40) | st.integers(-(1 << 63), 1 << 63),
+    float: st.floats(1.7e9, 1.7e9 + 9) | st.floats(-1e18, 1e18),
+    str: st.sampled_from(_AWKWARD) | st.text(max_size=8),
+    bool: st.booleans(),
+}
+
+
+def values(kind):
+    """Anything that the wire would accept as a `kind`."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (types.UnionType, typing.Union):
+        return values(arguments[0]) | st.none()
+    if origin is tuple:
+        return st.lists(values(arguments[0]), max_size=2).map(tuple)
+    if origin is Mapping:
+        return st.dictionaries(_SCALARS[str], values(arguments[1]), max_size=2)
+    if origin is typing.Literal:
+        return st.sampled_from(arguments)
+    if dataclasses.is_dataclass(kind):
+        return st.builds(kind, **{field.name: values(field.type) for field in dataclasses.fields(kind)})
+    return _SCALARS[kind]
+
+
+NOW = 1_790_000_000.0
+
+
+def gpu(index=0, **fields):
+    plain = {"name": "NVIDIA A800-SXM4-80GB", "memory_total_bytes": 80 * GIB, "memory_used_bytes": 0}
+    readings = {"utilization_percent": 0, "temperature_c": 33, "power_w": 62.0, "power_limit_w": 400.0}
+    return Gpu(index, **(plain | readings | fields))
+
+
+def process(pid=100, used_bytes=GIB, index=0, **fields):
+    plain = {"user": "ml", "command": ("python", "train.py"), "gpus": (GpuUse(index, used_bytes),), "started": NOW - 60}
+    return Process(pid, **(plain | fields))
+
+
+def allocator(**fields):
+    sizes = {"allocated_bytes": 2 * GIB, "reserved_bytes": 3 * GIB, "peak_allocated_bytes": 3 * GIB}
+    seen = {
+        "peak_reserved_bytes": 3 * GIB,
+        "total_bytes": 79 * GIB,
+        "gpu_index": 0,
+        "driver_bytes": 3 * GIB + 414 * MIB,
+    }
+    return Allocator(**({"device": "cuda:0"} | sizes | seen | fields))
+
+
+def job(**fields):
+    layers = tuple(Layer(f"blocks.{n}", "Block", 1000, 1000, {"cuda:0": 4 * MIB}, ("float32",)) for n in range(4))
+    events = (Event("peak", NOW, 2000, "eval", "cuda:0", 3 * GIB),)
+    plain = {"devices": (allocator(),), "models": (Model("Net", layers),), "events": events}
+    return Job(100, NOW - 60, NOW, **(plain | fields))
+
+
+def frame(gpus=None, processes=(), time=NOW, **fields):
+    gpus = (gpu(),) if gpus is None else tuple(gpus)
+    return Frame(
+        time, Host("node-a", 41.0, 1007 * GIB, 212 * GIB), Driver("580.65", "13.0"), gpus, tuple(processes), **fields
+    )

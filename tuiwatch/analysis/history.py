@@ -1,0 +1,81 @@
+"""The recent past of each GPU and job, for graphs."""
+
+from collections import deque
+from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple, TypeVar
+
+from tuiwatch.model.frame import Frame, Process
+
+T = TypeVar("T")
+_Key = tuple[int, float | None, str | None]
+
+LENGTH = 400
+_LENGTH_WITHOUT_HOOK = 120
+
+
+class GpuPoint(NamedTuple):
+    time: float
+    utilization_percent: int | None
+    used_bytes: int | None
+
+
+class MemoryPoint(NamedTuple):
+    time: float
+    allocated_bytes: int | None
+    reserved_bytes: int | None
+    driver_bytes: int | None
+
+
+class History:
+    """A point a frame. A GPU that did not answer leaves a gap, and an ended process is forgotten."""
+
+    def __init__(self, *frames: Frame) -> None:
+        self._gpus: dict[int, deque[GpuPoint]] = {}
+        self._memory: dict[_Key, deque[MemoryPoint]] = {}
+        for frame in frames:
+            self.add(frame)
+
+    def add(self, frame: Frame) -> None:
+        for gpu in frame.gpus:
+            readings = (gpu.utilization_percent, gpu.memory_used_bytes) if gpu.state == "ok" else (None, None)
+            self._gpus.setdefault(gpu.index, deque(maxlen=LENGTH)).append(GpuPoint(frame.time, *readings))
+        memory = {}
+        for process in frame.processes:
+            for device, point in _points(process, frame.time):
+                key = (process.pid, process.started, device)
+                series = memory[key] = self._memory.get(key) or _backlog(process, device, frame.time)
+                series.append(point)
+        self._memory = memory
+
+    def copy(self) -> "History":
+        twin = History()
+        twin._gpus = {index: series.copy() for index, series in self._gpus.items()}
+        twin._memory = {key: series.copy() for key, series in self._memory.items()}
+        return twin
+
+    def gpu(self, index: int, count: int) -> list[GpuPoint]:
+        return _newest(self._gpus.get(index), count)
+
+    def memory(self, process: Process, device: str | None, count: int) -> list[MemoryPoint]:
+        """One device of a hooked job; for None, the driver's figure, or the RSS of a job on no GPU."""
+        return _newest(self._memory.get((process.pid, process.started, device)), count)
+
+
+def _newest(series: deque[T] | None, count: int) -> list[T]:
+    return list(islice(reversed(series or ()), max(0, count)))[::-1]
+
+
+def _points(process: Process, now: float) -> Iterator[tuple[str | None, MemoryPoint]]:
+    if process.job and process.job.devices:
+        for device in process.job.devices:
+            yield device.device, MemoryPoint(now, device.allocated_bytes, device.reserved_bytes, device.driver_bytes)
+    else:
+        yield None, MemoryPoint(now, None, None, process.used_bytes if process.gpus else process.rss_bytes)
+
+
+def _backlog(process: Process, device: str | None, now: float) -> deque[MemoryPoint]:
+    if not process.job:
+        return deque(maxlen=_LENGTH_WITHOUT_HOOK)
+    earlier = (each for each in process.job.trail if each.device == device and each.time < now)
+    return deque((MemoryPoint(each.time, each.allocated_bytes, each.reserved_bytes, None) for each in earlier), LENGTH)

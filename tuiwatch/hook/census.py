@@ -1,0 +1,42 @@
+"""Keeps the watched models' maps up to date, within an allowance of time."""
+
+import time
+import weakref
+from typing import Any
+
+from tuiwatch.hook.layers import map_model
+from tuiwatch.hook.outline import unwrapped
+from tuiwatch.model.layers import Model
+
+_SHARE_OF_TIME = 0.002
+_BURST_S = 0.5
+
+
+class Census:
+    def __init__(self, torch: Any) -> None:
+        self._torch = torch
+        self._watched: dict[int, weakref.ref[Any]] = {}
+        self._allowance_s = _BURST_S
+        self._counted_at = time.monotonic()
+        self.models: tuple[Model, ...] = ()
+
+    def add(self, model: Any) -> None:
+        inner = unwrapped(model)
+        self._watched[id(inner)] = weakref.ref(inner)
+
+    def affordable(self) -> bool:
+        return self._allowance_s + (time.monotonic() - self._counted_at) * _SHARE_OF_TIME > 0
+
+    def take(self) -> None:
+        started, started_cpu = time.monotonic(), time.thread_time()
+        models = []
+        for key, root in self._watched.copy().items():
+            if model := map_model(self._torch, root):
+                models.append(model)
+            elif self._watched.get(key) is root:
+                del self._watched[key]
+        if tuple(models) != self.models:
+            self.models = tuple(models)
+        earned_s = (started - self._counted_at) * _SHARE_OF_TIME
+        self._allowance_s = min(_BURST_S, self._allowance_s + earned_s) - (time.thread_time() - started_cpu)
+        self._counted_at = started

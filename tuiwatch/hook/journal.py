@@ -1,0 +1,57 @@
+"""The job's past, within fixed bounds: its events, and a trail of readings for viewers who come late."""
+
+import time
+from collections import deque
+from collections.abc import Iterable
+
+from tuiwatch.model.job import Allocator, Event, Reading
+
+_MOST_OF_A_KIND = 50
+_TRAIL_S = 160
+_SAME_PEAK_RATIO = 1.01
+
+
+class Journal:
+    def __init__(self) -> None:
+        self._events: list[Event] = []
+        self._highest: dict[str, int] = {}
+        self._marked: dict[str, Event] = {}
+        self._trail: deque[tuple[Reading, ...]] = deque(maxlen=_TRAIL_S)
+        self._trail_second = 0
+
+    @property
+    def events(self) -> tuple[Event, ...]:
+        return tuple(self._events)
+
+    @property
+    def trail(self) -> tuple[Reading, ...]:
+        return tuple(reading for readings in tuple(self._trail) for reading in readings)
+
+    def add(self, event: Event) -> None:
+        """Each kind has its own bound, so that a flood of one cannot push out another."""
+        same_kind = [each for each in self._events if each.kind == event.kind]
+        if len(same_kind) >= _MOST_OF_A_KIND:
+            self._events.remove(same_kind[0])
+        self._events.append(event)
+
+    def peak(self, device: str, size_bytes: int, step: int | None, stage: str | None) -> None:
+        """Record a new high. One that only edges past the last takes its place."""
+        if size_bytes <= self._highest.get(device, 0):
+            return
+        self._highest[device] = size_bytes
+        event = Event("peak", time.time(), step, stage, device, size_bytes)
+        last = self._marked.get(device)
+        if last and last.stage == stage and size_bytes < (last.bytes or 0) * _SAME_PEAK_RATIO and last in self._events:
+            self._events.remove(last)
+        self._marked[device] = event
+        self.add(event)
+
+    def sample(self, devices: Iterable[Allocator]) -> None:
+        now = time.time()
+        if int(now) != self._trail_second:
+            self._trail_second = int(now)
+            self._trail.append(
+                tuple(
+                    Reading(round(now, 1), each.device, each.allocated_bytes, each.reserved_bytes) for each in devices
+                )
+            )

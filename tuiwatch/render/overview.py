@@ -1,0 +1,142 @@
+"""The first screen: GPUs and processes, with the panes of whichever is selected."""
+
+from collections.abc import Sequence
+
+from tuiwatch.analysis.history import History
+from tuiwatch.model.frame import Frame, Process
+from tuiwatch.model.gpu import Gpu
+from tuiwatch.render.gpus import gpu_pane, gpu_table
+from tuiwatch.render.layers import layers_pane
+from tuiwatch.render.memory import counters_table, memory_pane
+from tuiwatch.render.notices import driver_notice, notices
+from tuiwatch.render.processes import hook_hint, hook_notes, listed, process_facts, process_table
+from tuiwatch.render.text import BESIDE_GAP, BLANK, Row, beside, clean, exactly, fit, restyle, row, rule, wrap
+from tuiwatch.render.view import View, selected, selected_device
+
+_WIDE = 140
+_CURSOR_WIDTH = 1
+
+
+def overview(frame: Frame, history: History, view: View, width: int, height: int) -> list[Row]:
+    processes = listed(frame, view.sort, view.search)
+    chosen = selected(frame, processes, view)
+    foot = notices(frame, width, most=max(1, height // 8)) if height >= 8 else []
+    height -= len(foot)
+    wide = width >= _WIDE and isinstance(chosen, Process)
+    left_width = max(80, (width - BESIDE_GAP) * 11 // 20) if wide else width
+
+    heading, groups = gpu_table(frame, frame.gpus, history, left_width - _CURSOR_WIDTH)
+    notice = driver_notice(frame, left_width)
+    gpu_rows = 1 + sum(map(len, groups)) if groups else len(notice)
+    process_rows = 2 + max(1, len(processes))
+    pane_rows = 0 if chosen is None or height < 14 else 9
+    gpu_height, process_height, pane_height, more_processes = _share(
+        height,
+        (min(gpu_rows, max(2, height * 9 // 20)), gpu_rows),
+        (min(process_rows, max(3, height // 5)), min(process_rows, height // 2)),
+        (0 if wide else pane_rows, pane_rows if wide else max(pane_rows, height // 3)),
+        (0, process_rows - min(process_rows, height // 2)),
+    )
+    rows = _gpu_list(frame, heading, groups, chosen, left_width, gpu_height) if groups else notice[:gpu_height]
+    rows += _process_list(frame, processes, chosen, view, left_width, process_height + more_processes)
+    pane_height = height - len(rows)
+
+    if not isinstance(chosen, Process):
+        rows += gpu_pane(chosen, history, width, pane_height, details=False) if chosen and pane_height > 2 else []
+    elif wide:
+        device = selected_device(chosen, view)
+        gpu = frame.gpu(device.gpu_index if device else next(iter(chosen.gpu_indices), None))
+        rows += gpu_pane(gpu, history, left_width, pane_height, details=False) if gpu and pane_height > 2 else []
+        side = _side_panes(frame, chosen, history, view, width - left_width - BESIDE_GAP, height)
+        rows = beside(exactly(rows, height), left_width, side)
+    elif pane_height > 3:
+        rows += _lower_panes(chosen, history, view, width, pane_height)
+    return exactly(rows, height) + foot
+
+
+def _share(height: int, *claims: tuple[int, int]) -> list[int]:
+    """Each claim's first figure is met, in order, before any grows to its second."""
+    given = [0] * len(claims)
+    for stage in (0, 1):
+        for place, claim in enumerate(claims):
+            given[place] += max(0, min(claim[stage] - given[place], height - sum(given)))
+    return given
+
+
+def _window(total: int, cursor: int, room: int) -> int:
+    """Where a list starts. It turns by pages, so that most moves repaint two lines."""
+    return max(0, min(cursor // max(1, room) * room, total - room))
+
+
+def _cursor(spans: Row, on: bool, width: int) -> Row:
+    return restyle(fit(row("▸", *spans), width), "reverse") if on else row(" ", *spans)
+
+
+def _gpu_list(
+    frame: Frame, heading: Row, groups: list[list[Row]], chosen: Process | Gpu | None, width: int, height: int
+) -> list[Row]:
+    rows: list[Row] = []
+    cursor = 0
+    followed = chosen.gpu_indices[:1] if isinstance(chosen, Process) else []
+    for gpu, group in zip(frame.gpus, groups, strict=True):
+        cursor = len(rows) if gpu is chosen or gpu.index in followed else cursor
+        # Reverse video would turn the bars inside out, so it covers the index and name alone.
+        first = (
+            row(*restyle(row("▸", *group[0][:2]), "reverse"), *group[0][2:]) if gpu is chosen else row(" ", *group[0])
+        )
+        rows += [first, *(row(" ", *spans) for spans in group[1:])]
+    if len(rows) < height:
+        return [row(" ", *heading), *rows]
+    room = max(1, height - 2)
+    start = _window(len(rows), cursor, room)
+    more = row((f"  … {len(frame.gpus)} GPUs in all: Tab, then ↑↓", "dim"))
+    return [row(" ", *heading), *rows[start : start + room], more][:height]
+
+
+def _process_list(
+    frame: Frame, processes: Sequence[Process], chosen: Process | Gpu | None, view: View, width: int, height: int
+) -> list[Row]:
+    room = max(0, height - 2)
+    cursor = next((place for place, process in enumerate(processes) if process is chosen), 0)
+    start = _window(len(processes), cursor, room)
+    shown = processes[start : start + room]
+    place = f"{start + 1}-{start + len(shown)} of {len(processes)}, " if len(shown) < len(processes) else ""
+    title = rule(
+        "Processes" + (f' with "{clean(view.search)}"' if view.search else ""), width, row((f"{place}MiB", "dim"))
+    )
+    if not processes:
+        reason = "None matches. Esc clears the filter." if view.search else "No process is using a GPU."
+        return [title, row((f" {reason}", "dim")), BLANK][:height]
+    heading, *rows = process_table(shown, frame.time, width - _CURSOR_WIDTH, view.sort)
+    lines = [_cursor(spans, process is chosen, width) for process, spans in zip(shown, rows, strict=True)]
+    return [title, row(" ", *heading), *lines][:height]
+
+
+def _lower_panes(process: Process, history: History, view: View, width: int, height: int) -> list[Row]:
+    device = selected_device(process, view)
+    if width < 70:
+        return memory_pane(process, device, history, width, height)
+    left = (width - BESIDE_GAP) * 13 // 25
+    right = width - left - BESIDE_GAP
+    return beside(
+        exactly(memory_pane(process, device, history, left, height), height), left, _layers(process, right, height)
+    )
+
+
+def _layers(process: Process, width: int, height: int) -> list[Row]:
+    if process.job and process.job.models and not process.hook_error:
+        return layers_pane(process.job.models, width, height)
+    if process.hook_error:
+        why = hook_notes(process, width)
+    else:
+        why = wrap("No model is watched yet.", width, "dim") if process.job else hook_hint(width)
+    return [rule("Layers", width), *why]
+
+
+def _side_panes(frame: Frame, process: Process, history: History, view: View, width: int, height: int) -> list[Row]:
+    rows = [rule(f"PID {process.pid}", width), *process_facts(process, frame.time, width)[: height // 5]]
+    if process.job and process.job.devices:
+        rows += [rule("Allocator", width, row(("MiB", "dim"))), *counters_table(process.job, width)[: height // 5]]
+    layers = _layers(process, width, (height - len(rows)) // 2)
+    graph = memory_pane(process, selected_device(process, view), history, width, height - len(rows) - len(layers))
+    return rows + graph + layers

@@ -1,0 +1,127 @@
+"""The table of processes, with its order and its filter."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tuiwatch.model.frame import Frame, Process
+from tuiwatch.render.table import Cell, Column, table
+from tuiwatch.render.text import Row, clean, flow, labelled, row, wrap
+from tuiwatch.render.words import command_line, known, ranges, short_command
+from tuiwatch.units import UNKNOWN, duration, mib, short_size, size
+
+SORTS: dict[str, Callable[[Process], Any]] = {
+    "Driver": lambda process: (process.job is None, -(process.used_bytes or 0)),
+    "SM": lambda process: -(_sm_percent(process) or 0),
+    "CPU": lambda process: -(process.cpu_percent or 0),
+    "RSS": lambda process: -(process.rss_bytes or 0),
+    "Age": lambda process: process.started or float("inf"),
+    "Command": short_command,
+    "PID": lambda process: process.pid,
+    "User": lambda process: (process.user is None, process.user),
+    "GPU": lambda process: (not process.gpu_indices, process.gpu_indices),
+}
+DEFAULT_SORT = "Driver"
+"""By GPU memory, with hooked jobs first."""
+
+
+def listed(frame: Frame, sort: str = DEFAULT_SORT, search: str = "") -> list[Process]:
+    """The processes whose PID, user or command holds every word of `search`, in order."""
+    processes: Sequence[Process] = frame.processes
+    if words := search.casefold().split():
+        processes = [each for each in processes if all(word in _searched(each) for word in words)]
+    return sorted(processes, key=SORTS[sort])
+
+
+def _searched(process: Process) -> str:
+    return " ".join([str(process.pid), process.user or "", *process.command]).casefold()
+
+
+def _sm_percent(process: Process) -> int | None:
+    return max((use.sm_percent for use in process.gpus if use.sm_percent is not None), default=None)
+
+
+def _kind(process: Process) -> str:
+    return clean("+".join(sorted({kind for use in process.gpus for kind in use.kind.split("+")}))) or "-"
+
+
+def _age(process: Process, now: float) -> str:
+    return UNKNOWN if process.started is None else duration(max(0, int(now - process.started)))
+
+
+def _counter(process: Process, name: str, style: str) -> Cell:
+    if not process.job or not process.job.devices:
+        return "-", "dim"
+    return mib(sum(getattr(device, name) for device in process.job.devices)), style
+
+
+def _stage(process: Process) -> Cell:
+    if process.hook_error:
+        return "no data".ljust(9), "red"
+    return (
+        (clean(process.job.stage).ljust(9), "magenta") if process.job and process.job.stage else ("-".ljust(9), "dim")
+    )
+
+
+def _step(process: Process) -> Cell:
+    return str(process.job.step) if process.job and process.job.step is not None else ("-", "dim")
+
+
+def process_table(processes: Sequence[Process], now: float, width: int, sort: str = "") -> list[Row]:
+    def column(title: str, cell: Callable[[Process], Cell], spare: int, **options: Any) -> Column[Process]:
+        return Column(title, cell, spare=0 if title == sort else spare, **options)
+
+    hooked = [
+        column("Tensors", lambda process: _counter(process, "allocated_bytes", "cyan"), 2),
+        column("Peak", lambda process: _counter(process, "peak_allocated_bytes", "yellow"), 3),
+        column("Stage", _stage, 5, left=True, most=12),
+        column("Step", _step, 6),
+    ]
+    columns = [
+        column("PID", lambda process: str(process.pid), 0),
+        column("User", lambda process: known(process.user), 4, left=True, most=10),
+        column("GPU", lambda process: ranges(process.gpu_indices) or "-", 1, most=9),
+        column("Type", _kind, 11, left=True),
+        column("Driver", lambda process: mib(process.used_bytes) if process.gpus else ("-", "dim"), 0),
+        *(hooked if any(process.job or process.hook_error for process in processes) else []),
+        column("SM", lambda process: known(_sm_percent(process), "%").rjust(4), 7),
+        column("CPU", lambda process: known(process.cpu_percent, "%").rjust(4), 8),
+        column("RSS", lambda process: short_size(process.rss_bytes).rjust(5), 9),
+        column("Age", lambda process: _age(process, now).rjust(5), 10),
+        column("Command", short_command, 0, left=True, least=20),
+    ]
+    return table(columns, processes, width, sort)
+
+
+def process_facts(process: Process, now: float, width: int) -> list[Row]:
+    """All that the table may have had no room for."""
+    job = process.job
+    facts = [
+        labelled("user", known(process.user)),
+        labelled("age", _age(process, now)),
+        labelled("CPU", known(process.cpu_percent, "%")),
+        labelled("RSS", size(process.rss_bytes)),
+    ]
+    if job:
+        shown = (("rank", job.rank), ("step", job.step), ("stage", job.stage), ("torch", job.torch_version))
+        facts += [labelled(label, value) for label, value in shown if value is not None]
+    uses = [
+        labelled(f"GPU {use.index}", f"{mib(use.used_bytes)} MiB, SM {known(use.sm_percent, '%')}, type {use.kind}")
+        for use in process.gpus
+    ]
+    command = wrap(command_line(process)[:4000], width, lead=("$ ", "dim"))
+    return [*command, *flow(facts, width), *flow(uses, width, "   "), *hook_notes(process, width)]
+
+
+def hook_notes(process: Process, width: int) -> list[Row]:
+    rows = wrap(process.hook_error, width, "red", ("! ", "bold red")) if process.hook_error else []
+    for note in process.job.notes if process.job else ():
+        rows += wrap(note, width, "dim", ("* ", "dim"))
+    return rows
+
+
+def hook_hint(width: int) -> list[Row]:
+    return [
+        *wrap("This process has no hook. To see its tensors, layers and peaks, add to its script:", width, "dim"),
+        row(("  import tuiwatch", "cyan")),
+        row(("  tuiwatch.watch(model, optimizer)", "cyan")),
+    ]

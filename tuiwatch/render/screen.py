@@ -1,0 +1,68 @@
+"""A whole screen: the title, the open page, and the line of keys."""
+
+from tuiwatch.analysis.history import History
+from tuiwatch.model.frame import Frame, Process
+from tuiwatch.model.gpu import Gpu
+from tuiwatch.render.gpus import gpu_pane, title_row
+from tuiwatch.render.overview import overview
+from tuiwatch.render.pages import help_page, layers_page, peaks_page, process_page
+from tuiwatch.render.processes import hook_hint, hook_notes
+from tuiwatch.render.text import BLANK, Row, clean, crop_start, exactly, flow, row, row_width, rule, spread
+from tuiwatch.render.view import View, selected
+
+_OVERVIEW_KEYS = (
+    "q quit",
+    "? help",
+    "enter details",
+    "l layers",
+    "p peaks",
+    "s snapshot",
+    "/ filter",
+    ", . sort",
+    "space pause",
+)
+_PAGE_KEYS = ("q quit", "esc back", "↑↓ scroll", "l layers", "p peaks", "s snapshot", "? help")
+
+
+def screen(frame: Frame, history: History, view: View, width: int, height: int) -> tuple[list[Row], int]:
+    """The rows, and how far the page really scrolled."""
+    room = max(0, height - 2)
+    if view.page == "overview":
+        body, scroll, place = overview(frame, history, view, width, room), 0, ""
+    else:
+        page = _page(frame, history, view, width, room)
+        scroll = max(0, min(view.scroll, len(page) - room))
+        body = exactly(page[scroll:], room)
+        place = f"{scroll + 1}-{scroll + room} of {len(page)}" if len(page) > room else ""
+    return [title_row(frame, width), *body, _foot(view, place, width)][:height], scroll
+
+
+def _page(frame: Frame, history: History, view: View, width: int, height: int) -> list[Row]:
+    if view.page == "help":
+        return help_page(width)
+    chosen = selected(frame, frame.processes, view)
+    if isinstance(chosen, Gpu):
+        return gpu_pane(chosen, history, width, height, details=True)
+    if chosen is None:
+        return [BLANK, row((f" PID {view.pid} has ended." if view.pid else " That GPU has gone.", "yellow"))]
+    if view.page == "details":
+        return process_page(frame, chosen, history, width, max(7, height * 2 // 5))
+    if chosen.job is None:
+        return _unhooked(chosen, width)
+    return layers_page(chosen.job, width) if view.page == "layers" else peaks_page(chosen.job, width)
+
+
+def _unhooked(process: Process, width: int) -> list[Row]:
+    return [rule(f"PID {process.pid}", width), *(hook_notes(process, width) or hook_hint(width))]
+
+
+def _foot(view: View, place: str, width: int) -> Row:
+    if view.typing:
+        typed = row(("filter: ", "bold cyan"), crop_start(clean(view.search), max(1, width - 9)), (" ", "reverse"))
+        return spread(typed, row(("Enter keeps, Esc clears", "dim")), width)
+    if view.message:
+        return row((crop_start(clean(view.message), width), "bold"))
+    state = row((" PAUSED ", "bold reverse yellow")) if view.paused else row((place, "dim"))
+    hints = (hint.rpartition(" ") for hint in (_OVERVIEW_KEYS if view.page == "overview" else _PAGE_KEYS))
+    keys = [row((key, "bold cyan"), (f" {action}", "dim")) for key, _, action in hints]
+    return spread(flow(keys, width - row_width(state) - 1)[0], state, width)

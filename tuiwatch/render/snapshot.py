@@ -1,0 +1,48 @@
+"""A frame as plain text, fit to paste into a bug report."""
+
+from tuiwatch import __version__
+from tuiwatch.analysis.history import History
+from tuiwatch.model.frame import Frame
+from tuiwatch.render.gpus import driver_facts, gpu_facts, gpu_table, host_facts
+from tuiwatch.render.notices import driver_notice, notices
+from tuiwatch.render.pages import peaks_page, process_page
+from tuiwatch.render.processes import hook_notes, listed, process_table
+from tuiwatch.render.text import BLANK, Row, clean, flow, plain_text, row, rule, wrap
+from tuiwatch.render.words import date, ranges
+
+_GRAPH_HEIGHT = 9
+_MOST_EVENTS = 12
+
+
+def snapshot_text(frame: Frame, history: History | None = None, width: int = 80, ascii_only: bool = False) -> str:
+    history = history or History(frame)
+    title = [row(f"tuiwatch {__version__}"), row(clean(frame.host.name)), row(date(frame.time))]
+    rows = [*flow(title, width), *flow([*driver_facts(frame), *host_facts(frame)], width), BLANK]
+    rows += _gpus(frame, width) if frame.gpus else driver_notice(frame, width)
+    processes = listed(frame)
+    rows += [BLANK, rule("Processes", width, row("MiB"))]
+    rows += process_table(processes, frame.time, width) if processes else [row("No process is using a GPU.")]
+    if said := notices(frame, width):
+        rows += [BLANK, *said]
+    for process in processes:
+        if process.job:
+            rows += [BLANK, *process_page(frame, process, history, width, _GRAPH_HEIGHT if process.job.devices else 0)]
+            rows += peaks_page(process.job, width, _MOST_EVENTS) if process.job.events else []
+        elif process.hook_error:
+            rows += [BLANK, rule(f"PID {process.pid}", width), *hook_notes(process, width)]
+    return plain_text(rows, width, ascii_only)
+
+
+def _gpus(frame: Frame, width: int) -> list[Row]:
+    heading, groups = gpu_table(frame, frame.gpus, None, width)
+    rows = [heading, *(spans for group in groups for spans in group), BLANK]
+    # GPUs of one machine mostly agree in all but their bus.
+    alike: dict[tuple[Row, ...], list[int]] = {}
+    for gpu in frame.gpus:
+        alike.setdefault(tuple(gpu_facts(gpu)[1:]), []).append(gpu.index)
+    for facts, indices in alike.items():
+        rows += flow([row(f"GPU {ranges(indices)}:"), *facts], width)
+    rows += flow([row("Bus:"), *(row(f"{gpu.index}={clean(gpu.bus_id or 'N/A')}") for gpu in frame.gpus)], width)
+    for gpu in frame.gpus:
+        rows += wrap(f"GPU {gpu.index} is {gpu.state}: {gpu.error}", width, lead=("! ", "")) if gpu.error else []
+    return rows

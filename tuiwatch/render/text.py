@@ -1,0 +1,168 @@
+"""Styled rows of an exact width. Text from outside enters through `clean`, and is never markup."""
+
+import unicodedata
+from collections.abc import Iterable, Sequence
+from itertools import zip_longest
+
+Span = tuple[str, str]
+"""Text, and a style: words from bold, dim, reverse, underline and the ANSI colours."""
+Row = tuple[Span, ...]
+
+BLANK: Row = ()
+
+_DRAWING = "─│┬┴┤╌━■□▪·▁▂▃▄▅▆▇█▓▒░▼▲◀▶▸▾×…→←↑↓≥≤≈°–●○└├▚▞"
+_DRAWING_IN_ASCII = "-|+++-=#=*._.,:=+##%+:v^<>>vx~><^v><~ -*o`|xx"
+_TO_ASCII = str.maketrans(_DRAWING, _DRAWING_IN_ASCII)
+_NARROW = frozenset(_DRAWING).union(map(chr, range(32, 127)))
+_ESCAPES = {"\n": "\\n", "\r": "\\r", "\t": "\\t", "\x1b": "\\e"}
+
+
+def clean(text: str) -> str:
+    """Text that a terminal only prints: control characters are spelled out."""
+    if text.isascii() and text.isprintable():
+        return text
+    return "".join(map(_printable, unicodedata.normalize("NFC", text)))
+
+
+def _printable(char: str) -> str:
+    category = unicodedata.category(char)
+    if category == "Cs":
+        return "\ufffd"
+    # Terminals disagree on the width of joined and restyled emoji.
+    if char in "\u200d\ufe0e\ufe0f" or "\U0001f3fb" <= char <= "\U0001f3ff":
+        return ""
+    if category == "Zs":
+        return " "
+    return char if char.isprintable() else _ESCAPES.get(char) or ascii(char)[1:-1]
+
+
+def cells(text: str) -> int:
+    if text.isascii() or _NARROW.issuperset(text):
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
+
+
+def crop(text: str, width: int) -> str:
+    """At most `width` cells, ending in an ellipsis if anything was cut."""
+    if cells(text) <= width:
+        return text
+    return _head(text, width - 1) + "…" if width > 0 else ""
+
+
+def crop_start(text: str, width: int) -> str:
+    """Like `crop`, for names that differ at their ends."""
+    if cells(text) <= width:
+        return text
+    return "…" + _head(text[::-1], width - 1)[::-1] if width > 0 else ""
+
+
+def _head(text: str, width: int) -> str:
+    head = text[:width]
+    while cells(head) > width:
+        head = head[:-1]
+    return head
+
+
+def row(*parts: str | Span) -> Row:
+    return tuple((part, "") if isinstance(part, str) else part for part in parts)
+
+
+def row_width(spans: Row) -> int:
+    return cells("".join([text for text, _ in spans]))
+
+
+def fit(spans: Row, width: int) -> Row:
+    """Exactly `width` cells, padded or cut on the right."""
+    room = width - row_width(spans)
+    if room >= 0:
+        return (*spans, (" " * room, "")) if room else spans
+    kept: list[Span] = []
+    room = width
+    for text, style in spans:
+        if cells(text) >= room:
+            kept.append((crop(text + "  ", room), style))
+            return fit(tuple(kept), width) if width > 0 else BLANK
+        kept.append((text, style))
+        room -= cells(text)
+    return tuple(kept)
+
+
+def spread(left: Row, right: Row, width: int, fill: Span = (" ", "")) -> Row:
+    """`left` and `right` at the two ends; `right` is dropped if both do not fit."""
+    room = width - row_width(left)
+    if room - row_width(right) < 1:
+        right = BLANK
+    return fit((*left, (fill[0] * (room - row_width(right)), fill[1]), *right), width)
+
+
+def rule(title: str, width: int, aside: Row = BLANK) -> Row:
+    """A pane's heading."""
+    right = row(" ", *aside, (" ─", "dim")) if aside else BLANK
+    return spread(row(("─ ", "dim"), (title, "bold"), " "), right, width, ("─", "dim"))
+
+
+def restyle(spans: Row, style: str) -> Row:
+    return (("".join([text for text, _ in spans]), style),)
+
+
+def beside(left: Sequence[Row], left_width: int, right: Sequence[Row]) -> list[Row]:
+    pairs = zip_longest(left, right, fillvalue=BLANK)
+    return [(*fit(one, left_width), (" │ ", "dim"), *other) for one, other in pairs]
+
+
+BESIDE_GAP = 3
+
+
+def exactly(rows: Sequence[Row], height: int) -> list[Row]:
+    return [*rows[: max(0, height)], *[BLANK] * (height - len(rows))]
+
+
+def wrap(text: str, width: int, style: str = "", lead: Span = ("", "")) -> list[Row]:
+    """A paragraph; its later lines hang under the text that follows `lead`."""
+    indent = cells(lead[0])
+    room = max(2, width - indent)
+    lines: list[str] = []
+    rest = clean(text)
+    while cells(rest[: room + 1]) > room:
+        head = _head(rest, room)
+        space = rest.rfind(" ", 1, len(head) + 1)
+        lines.append(head if space < 0 else rest[:space])
+        rest = rest[len(lines[-1]) :].lstrip(" ")
+    if rest or not lines:
+        lines.append(rest)
+    return [((" " * indent, "") if number else lead, (line, style)) for number, line in enumerate(lines)]
+
+
+def flow(items: Iterable[Row], width: int, gap: str = "  ") -> list[Row]:
+    """As many items on each row as fit."""
+    rows: list[Row] = []
+    for item in items:
+        if rows and row_width(rows[-1]) + len(gap) + row_width(item) <= width:
+            rows[-1] += ((gap, ""), *item)
+        else:
+            rows.append(item)
+    return rows
+
+
+def labelled(label: str, value: object, style: str = "") -> Row:
+    return ((f"{label} ", "dim"), (clean(str(value)), style))
+
+
+def in_ascii(spans: Row) -> Row:
+    return tuple((text if text.isascii() else _ascii(text), style) for text, style in spans)
+
+
+def _ascii(text: str) -> str:
+    return "".join(char if char.isascii() else "?" * cells(char) for char in text.translate(_TO_ASCII))
+
+
+def finish(rows: Iterable[Row], width: int, ascii_only: bool) -> list[Row]:
+    """Rows as they leave the renderer."""
+    fitted = [fit(spans, width) for spans in rows]
+    return [in_ascii(spans) for spans in fitted] if ascii_only else fitted
+
+
+def plain_text(rows: Iterable[Row], width: int, ascii_only: bool = False) -> str:
+    return "".join("".join(text for text, _ in spans).rstrip() + "\n" for spans in finish(rows, width, ascii_only))

@@ -1,0 +1,43 @@
+"""What the person at the screen has chosen to look at."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from tuiwatch.model.frame import Frame, Process
+from tuiwatch.model.gpu import Gpu
+from tuiwatch.model.job import Allocator
+from tuiwatch.render.processes import DEFAULT_SORT
+
+Page = Literal["overview", "details", "layers", "peaks", "help"]
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    page: Page = "overview"
+    pid: int | None = None
+    gpu_index: int | None = None
+    """The cursor is on a process or a GPU, not on a place in a list that may move. At first it is on neither."""
+    device: int | None = None
+    scroll: int = 0
+    sort: str = DEFAULT_SORT
+    search: str = ""
+    typing: bool = False
+    paused: bool = False
+    message: str = ""
+
+
+def selected(frame: Frame, processes: Sequence[Process], view: View) -> Process | Gpu | None:
+    """What the cursor is on. If that has gone, an open page shows nothing else in its place."""
+    chosen = frame.gpu(view.gpu_index) or next((each for each in processes if each.pid == view.pid), None)
+    if chosen or view.page != "overview":
+        return chosen
+    return processes[0] if processes else frame.gpus[0] if frame.gpus else None
+
+
+def selected_device(process: Process, view: View) -> Allocator | None:
+    if not process.job or not process.job.devices:
+        return None
+    if view.device is None:
+        return max(process.job.devices, key=lambda device: device.peak_allocated_bytes)
+    return process.job.devices[view.device % len(process.job.devices)]

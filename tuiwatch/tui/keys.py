@@ -1,0 +1,86 @@
+"""What each key does to the view."""
+
+from dataclasses import replace
+
+from tuiwatch.model.frame import Frame, Process
+from tuiwatch.model.gpu import Gpu
+from tuiwatch.render.processes import SORTS, listed
+from tuiwatch.render.view import Page, View, selected, selected_device
+
+_FAR = 1 << 30
+_LONGEST_SEARCH = 200
+_PAGES: dict[str, Page] = {"enter": "details", "l": "layers", "p": "peaks"}
+
+
+def navigate(view: View, key: str, frame: Frame, page_rows: int) -> View:
+    if view.typing:
+        return _type(view, key)
+    moves = {
+        "up": -1,
+        "k": -1,
+        "down": 1,
+        "j": 1,
+        "pageup": -page_rows,
+        "pagedown": page_rows,
+        "home": -_FAR,
+        "end": _FAR,
+    }
+    if key in ("?", "h"):
+        return _open(view, "help")
+    if key == "escape":
+        return replace(view, search="") if view.page == "overview" else _open(view, "overview")
+    if key in moves and view.page != "overview":
+        return replace(view, scroll=max(0, view.scroll + moves[key]))
+    if key == "/":
+        return replace(_open(view, "overview"), typing=True)
+    if key in (",", "."):
+        sorts = list(SORTS)
+        return replace(view, sort=sorts[(sorts.index(view.sort) + (1 if key == "." else -1)) % len(sorts)])
+
+    processes = listed(frame, view.sort, view.search)
+    chosen = selected(frame, processes, replace(view, page="overview") if view.page == "help" else view)
+    if chosen is None:
+        return view
+    if key in moves:
+        return _select(view, _moved(frame, processes, chosen, moves[key]))
+    if key in ("tab", "shift+tab") and view.page == "overview":
+        others = frame.gpus if isinstance(chosen, Process) else processes
+        return _select(view, others[0]) if others else view
+    if key in ("left", "right") and isinstance(chosen, Process) and chosen.job:
+        device = selected_device(chosen, view)
+        place = chosen.job.devices.index(device) + (1 if key == "right" else -1) if device else None
+        return replace(_select(view, chosen), device=place)
+    if key in _PAGES:
+        if key != "enter" and isinstance(chosen, Gpu):
+            if not processes:
+                return replace(view, message="No process to show that for.")
+            chosen = next((each for each in processes if chosen.index in each.gpu_indices), processes[0])
+        return _open(_select(view, chosen), _PAGES[key])
+    return view
+
+
+def _type(view: View, key: str) -> View:
+    if key in ("enter", "escape"):
+        return replace(view, typing=False, search=view.search if key == "enter" else "")
+    if key == "backspace":
+        return replace(view, search=view.search[:-1])
+    return replace(view, search=(view.search + key)[:_LONGEST_SEARCH], gpu_index=None) if len(key) == 1 else view
+
+
+def _open(view: View, page: Page) -> View:
+    """A page's own key closes it again."""
+    return replace(view, page="overview" if view.page == page else page, scroll=0)
+
+
+def _select(view: View, chosen: Process | Gpu) -> View:
+    if isinstance(chosen, Gpu):
+        return replace(view, pid=None, gpu_index=chosen.index, device=None)
+    return replace(view, pid=chosen.pid, gpu_index=None, device=view.device if view.pid == chosen.pid else None)
+
+
+def _moved(frame: Frame, processes: list[Process], chosen: Process | Gpu, by: int) -> Process | Gpu:
+    """A single step crosses between the two lists; a leap stays within its own."""
+    own = processes if isinstance(chosen, Process) else frame.gpus
+    items: list[Process | Gpu] = [*frame.gpus, *processes] if abs(by) == 1 else [*own]
+    place = next(place for place, item in enumerate(items) if item is chosen)
+    return items[max(0, min(len(items) - 1, place + by))]
