@@ -1,0 +1,121 @@
+"""One reading of everything, as a frame."""
+
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from tuiwatch.collect import join
+from tuiwatch.collect.device import GpuReading
+from tuiwatch.collect.driver import Session
+from tuiwatch.collect.hooks import Hooked, Hooks
+from tuiwatch.collect.host import HostReader
+from tuiwatch.collect.notes import notes
+from tuiwatch.collect.processes import Facts, ProcessTable
+from tuiwatch.model.frame import Frame, GpuUse, Host, Process
+from tuiwatch.model.gpu import Gpu
+
+# How far into a sample's time each may wait, so that a hang leaves some for what is read after it.
+_DRIVER_SHARE, _HOOKS_SHARE = 0.8, 0.9
+
+
+class Collector:
+    """One thread calls `sample`; any thread may call the rest."""
+
+    def __init__(self, *, details: bool = False) -> None:
+        """With `details`, every GPU has them."""
+        self._all_details = details
+        self._shown: int | None = None
+        self._session = Session()
+        self._hooks = Hooks()
+        self._host = HostReader()
+        self._table = ProcessTable()
+        self._rows: dict[int, Process] = {}
+        self._sampling = threading.Lock()
+        self._closed = False
+
+    def __enter__(self) -> "Collector":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def sample(self, timeout_s: float = 3.0) -> Frame:
+        """Blocks for at most about `timeout_s`. What has not answered by then is marked in the frame."""
+        try:
+            with self._sampling:
+                return self._sample(timeout_s)
+        finally:
+            if self._closed:
+                self._hang_up()
+
+    def show_details(self, index: int | None) -> None:
+        """Read this GPU's details from the next sample on, and no longer those of the last one."""
+        self._shown = index
+
+    def close(self) -> None:
+        """Never waits for a hung call, whose daemon thread ends when the call does."""
+        self._closed = True
+        self._session.close()
+        self._table.close()
+        self._hang_up()
+
+    def _hang_up(self) -> None:
+        # A sample in progress is using the sockets, and closes them as it ends.
+        if self._sampling.acquire(blocking=False):
+            self._hooks.close()
+            self._sampling.release()
+
+    def _sample(self, timeout_s: float) -> Frame:
+        began = time.monotonic()
+        self._hooks.connect()
+        driver, readings = self._session.read(
+            began + timeout_s * _DRIVER_SHARE, shown=self._shown, all_details=self._all_details
+        )
+        hooked = self._hooks.read(began + timeout_s * _HOOKS_SHARE)
+        host = self._host.read()
+        gpus = tuple(_with_host_memory(reading.gpu, host) for reading in readings)
+        processes = self._processes(_uses_by_pid(readings), hooked, gpus, began + timeout_s)
+        return Frame(time.time(), host, driver, gpus, processes, tuple(notes(readings)))
+
+    def _processes(
+        self, uses: Mapping[int, tuple[GpuUse, ...]], hooked: Mapping[int, Hooked], gpus: Sequence[Gpu], deadline: float
+    ) -> tuple[Process, ...]:
+        pids = uses.keys() | hooked.keys()
+        local = pids - {pid for pid, hook in hooked.items() if hook.foreign}
+        unnamed = [pid for pid, hook in hooked.items() if hook.job and join.lacks_uuids(hook.job)]
+        table = self._table.read(local, deadline, always=hooked, environments=unnamed)
+        indices = join.indices_by_uuid(gpus) if hooked else {}
+        rows = {}
+        for pid in sorted(pids):
+            facts, own = table.get(pid) or Facts(pid), uses.get(pid, ())
+            row = self._row(facts, own)
+            if hook := hooked.get(pid):
+                job = hook.job and join.join(hook.job, own, indices, facts.visible_devices)
+                row = replace(row, job=job, hook_error=hook.error)
+            rows[pid] = row
+        self._rows = rows
+        return tuple(rows.values())
+
+    def _row(self, facts: Facts, uses: tuple[GpuUse, ...]) -> Process:
+        """The earlier row itself if nothing has changed, which saves building it and lets drawing skip it."""
+        values = self._table.user(facts), facts.command, uses, facts.cpu_percent, facts.rss_bytes, facts.started
+        old = self._rows.get(facts.pid)
+        if old is None or old.job or old.hook_error:
+            return Process(facts.pid, *values)
+        same = values == (old.user, old.command, old.gpus, old.cpu_percent, old.rss_bytes, old.started)
+        return old if same else Process(facts.pid, *values)
+
+
+def _uses_by_pid(readings: Sequence[GpuReading]) -> dict[int, tuple[GpuUse, ...]]:
+    uses: dict[int, tuple[GpuUse, ...]] = {}
+    for reading in readings:
+        for pid, use in reading.listing.uses.items():
+            uses[pid] = (*uses.get(pid, ()), use)
+    return uses
+
+
+def _with_host_memory(gpu: Gpu, host: Host) -> Gpu:
+    if not gpu.shared_memory:
+        return gpu
+    return replace(gpu, memory_total_bytes=host.ram_total_bytes, memory_used_bytes=host.ram_used_bytes)

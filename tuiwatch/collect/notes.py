@@ -1,0 +1,38 @@
+"""Why a figure is missing or doubtful."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from tuiwatch.collect.device import GpuReading
+
+_NOTES: tuple[tuple[Callable[[GpuReading], bool], str], ...] = (
+    (
+        lambda reading: reading.gpu.shared_memory,
+        "Memory on {gpus} is shared with the host, so the figures are the host's RAM.",
+    ),
+    (
+        lambda reading: bool(reading.gpu.mig_enabled) and reading.gpu.utilization_percent is None,
+        "Utilisation is N/A on {gpus}: the driver does not measure it under MIG.",
+    ),
+    (
+        lambda reading: any(use.used_bytes is None for use in reading.listing.uses.values()),
+        "Memory per process is N/A on {gpus}: the driver withholds it, as it does under WSL.",
+    ),
+    (
+        lambda reading: reading.listing.garbled,
+        "Impossible PIDs on {gpus} were dropped, and processes may be missing: "
+        "this points to a mismatch between the driver and its NVML library.",
+    ),
+)
+
+
+def notes(readings: Sequence[GpuReading]) -> Iterator[str]:
+    for applies, text in _NOTES:
+        if indices := [reading.gpu.index for reading in readings if applies(reading)]:
+            yield text.format(gpus=_named(indices))
+    for error in dict.fromkeys(reading.listing.error for reading in readings if reading.listing.error):
+        indices = [reading.gpu.index for reading in readings if reading.listing.error == error]
+        yield f"The driver does not list the processes on {_named(indices)}: {error}."
+
+
+def _named(indices: Sequence[int]) -> str:
+    return f"GPU{'s' if len(indices) > 1 else ''} {', '.join(map(str, indices))}"
