@@ -65,6 +65,8 @@ def test_pickle_deepcopy_script_and_compile_see_an_untouched_model(script):
         attributes = lambda: [repr(vars(each)) for each in [*model.modules(), optimizer]]
         before = attributes()
         tuiwatch.watch(model, optimizer)
+        model(torch.ones(4))
+        same = before == attributes()
         torch.__future__.set_swap_module_params_on_conversion(True)
         model.double().float()  # fails if anything refers to a parameter weakly
         graphs = []
@@ -77,7 +79,6 @@ def test_pickle_deepcopy_script_and_compile_see_an_untouched_model(script):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             torch.jit.script(copy.deepcopy(model))(torch.ones(4))
-        same = before == attributes()
         pause(same=same, named=b"tuiwatch" in pickle.dumps((model, optimizer)), graphs=len(graphs))
     """)
     assert job.next() == {"same": True, "named": False, "graphs": 1}

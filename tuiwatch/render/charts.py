@@ -1,6 +1,6 @@
 """Bars, sparklines and graphs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 from tuiwatch.render.text import Row, Span
@@ -45,6 +45,9 @@ class Plot:
         """The row, from the bottom, in which `value` ends."""
         return max(0, (self._eighths(value) - 1) // 8)
 
+    def levels(self, values: Iterable[float | None]) -> list[int | None]:
+        return [None if value is None else self.level(value) for value in values]
+
     def column(self, x: int, value: float, style: str) -> None:
         whole, part = divmod(self._eighths(value), 8)
         for y in range(whole):
@@ -52,16 +55,22 @@ class Plot:
         if part:
             self._cells[whole][x] = (_EIGHTHS[part], style)
 
-    def shade(self, x: int, value: float, mark: Span) -> None:
-        for y in range((self._eighths(value) + 4) // 8):
-            self._cells[y][x] = mark
+    def line(self, levels: Sequence[int | None], style: str, stroke: str = "─") -> None:
+        """A stepped line through these rows, which ends at the right edge."""
+        last = None
+        for x, y in enumerate(levels, self.width - len(levels)):
+            if y is not None and last is not None and y != last:
+                for between in range(min(y, last) + 1, max(y, last)):
+                    self.put(x, between, ("│", style))
+                self.put(x, last, ("╯" if y > last else "╮", style))
+                self.put(x, y, ("╭" if y > last else "╰", style))
+            elif y is not None:
+                self.put(x, y, (stroke, style))
+            last = y
 
     def put(self, x: int, y: int, mark: Span) -> None:
         if 0 <= x < self.width and 0 <= y < self.height:
             self._cells[y][x] = mark
-
-    def is_empty(self, x: int, y: int) -> bool:
-        return self._cells[y][x] is _EMPTY
 
     def write(self, x: int, y: int, text: str, style: str) -> None:
         """`text` must hold only characters of one cell."""

@@ -169,37 +169,19 @@ def gpu_pane(gpu: Gpu, history: History, width: int, height: int, *, details: bo
     for label, text in _detail_lines(gpu) if details else ():
         rows += wrap(text, width, lead=(f"{label:8}", "dim"))
     rows += flow(gpu_facts(gpu), width)
-    return rows + _graphs(gpu, history, width, height - len(rows))
+    return rows + _graph(gpu, history, width, height - len(rows))
 
 
-def _graphs(gpu: Gpu, history: History, width: int, height: int) -> list[Row]:
+def _graph(gpu: Gpu, history: History, width: int, height: int) -> list[Row]:
+    if height < 4:
+        return []
     points = history.gpu(gpu.index, width - AXIS_WIDTH)
-    total = gpu.memory_total_bytes or 0
-    graphs = [
-        (
-            "Utilisation",
-            known(gpu.utilization_percent, "%"),
-            [point.utilization_percent for point in points],
-            100,
-            "cyan",
-            "100%",
-            "50%",
-        ),
-        (
-            "Memory",
-            size(gpu.memory_used_bytes),
-            [point.used_bytes for point in points],
-            total,
-            "green",
-            short_size(total),
-            short_size(total / 2),
-        ),
-    ][: 2 if height >= 8 and total else 1 if height >= 3 else 0]
-    rows = []
-    for done, (title, now, values, top, style, top_label, middle_label) in enumerate(graphs):
-        plot = Plot(width - AXIS_WIDTH, (height + done) // len(graphs) - 1, top)
-        for x, value in enumerate(values, plot.width - len(values)):
-            if value is not None:
-                plot.column(x, max(value, top / 1000), style)
-        rows += [rule(title, width, row(now)), *with_axis(plot.rows(), top_label, middle_label)]
-    return rows
+    plot, total = Plot(width - AXIS_WIDTH, height - 1, 100), gpu.memory_total_bytes
+    used = (100 * point.used_bytes / total if total and point.used_bytes is not None else None for point in points)
+    plot.line(plot.levels(used), "green", "╌")
+    plot.line(plot.levels(point.utilization_percent for point in points), "cyan")
+    legend = [
+        row(("─ ", "cyan"), *labelled("utilisation", known(gpu.utilization_percent, "%"))),
+        row(("╌ ", "green"), *labelled("memory", f"{size(gpu.memory_used_bytes)} of {size(total)}")),
+    ]
+    return [*with_axis(plot.rows(), "100%", "50%"), flow(legend, width)[0]]

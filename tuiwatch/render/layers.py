@@ -58,7 +58,7 @@ def layer_table(model: Model, width: int) -> list[Row]:
     worded = any(group.first.offloaded for group in folds)
     parameters = "{:,}".format if width >= 76 else count
     columns: list[Column[Fold]] = [
-        Column("Layer", _name, left=True, least=22 if width >= 56 else 12, most=56, keep_end=True),
+        Column("Layer", _name, left=True, least=22 if width >= 56 else 16 if worded else 19, most=56, keep_end=True),
         Column("Type", lambda group: (clean(group.first.kind), "dim"), left=True, most=24, spare=6),
         Column("Device", lambda group: _device(group.first), left=True, most=20),
         Column("Dtype", lambda group: _dtype(group.first), left=True, most=14, spare=3),

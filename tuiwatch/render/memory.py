@@ -13,9 +13,9 @@ from tuiwatch.render.words import clock, known
 from tuiwatch.units import duration, mib, short_size, size
 
 _ALLOCATED = ("█", "cyan")
-_RESERVED = ("░", "blue")
-_DRIVER = ("─", "green")
-_CAP = ("╌", "red")
+_RESERVED = ("─", "blue")
+_DRIVER = ("╌", "green")
+_CAP = ("━", "red")
 _MARKER_STYLE = "bold yellow"
 
 
@@ -59,7 +59,7 @@ def memory_pane(process: Process, device: Allocator | None, history: History, wi
         title, now = ("GPU memory", process.used_bytes) if process.gpus else ("RSS", process.rss_bytes)
         heading = rule(f"{title} of PID {process.pid}", width, row(size(now)))
         return [heading, *_plain_graph(points, width, height - 1)]
-    legend = flow(_legend(device, short_size if width < 70 else size), width)[: max(0, min(2, height - 4))]
+    legend = flow(_legend(device, short_size if width < 80 else size), width)[: max(0, min(2, height - 4))]
     cap = [_cap_row(device, device.cap_bytes, width)] if device.cap_bytes is not None else []
     events = [event for event in process.job.events if event.device == device.device and event.bytes]
     graph = _graph(points, events, width, height - 1 - len(legend) - len(cap))
@@ -83,8 +83,7 @@ def _cap_row(device: Allocator, cap_bytes: int, width: int) -> Row:
 
 def _plain_graph(points: Sequence[MemoryPoint], width: int, height: int) -> list[Row]:
     plot = Plot(width - AXIS_WIDTH, height, 1.25 * max([0, *(point.driver_bytes or 0 for point in points)]))
-    for x, point in enumerate(points, plot.width - len(points)):
-        plot.column(x, point.driver_bytes or 0, "green")
+    plot.line(plot.levels(point.driver_bytes for point in points), "green")
     return _framed(plot) if any(point.driver_bytes for point in points) else []
 
 
@@ -99,15 +98,18 @@ def _graph(points: Sequence[MemoryPoint], events: Sequence[Event], width: int, h
     # The top row is kept free for the highest marker.
     plot = Plot(width - AXIS_WIDTH, height, max([peak, *sizes]) * height / max(1, height - 1))
     start = plot.width - len(points)
-    for x, point in enumerate(points, start):
-        plot.shade(x, point.reserved_bytes or 0, _RESERVED)
-        if event := placed.get(x - start):
-            plot.column(x, event.bytes or 0, "yellow")
-        else:
-            plot.column(x, point.allocated_bytes or 0, _ALLOCATED[1])
-        if point.driver_bytes and plot.is_empty(x, y := plot.level(point.driver_bytes)):
-            plot.put(x, y, _DRIVER)
+    reserved = plot.levels(point.reserved_bytes for point in points)
+    driver = plot.levels(point.driver_bytes for point in points)
+    # The driver's figure always exceeds reserved, but seldom by a whole row.
+    above = [y if y is None or y != below else y + 1 for y, below in zip(driver, reserved, strict=True)]
+    plot.line(above, _DRIVER[1], _DRIVER[0])
+    plot.line(reserved, _RESERVED[1], _RESERVED[0])
     taken: set[tuple[int, int]] = set()
+    for x, point in enumerate(points, start):
+        event = placed.get(x - start)
+        value = (event.bytes if event else point.allocated_bytes) or 0
+        plot.column(x, value, "yellow" if event else _ALLOCATED[1])
+        taken.update((x, y) for y in range(plot.level(value) + 1) if event)
     for place, event in sorted(placed.items(), reverse=True):
         _mark(plot, start + place, event, taken)
     if events and not placed:

@@ -38,7 +38,10 @@ def overview(frame: Frame, history: History, view: View, width: int, height: int
         (0, process_rows - min(process_rows, height // 2)),
     )
     rows = _gpu_list(frame, heading, groups, chosen, left_width, gpu_height) if groups else notice[:gpu_height]
+    airy = wide and gpu_rows + process_rows + 24 <= height
+    rows += [BLANK] * airy
     rows += _process_list(frame, processes, chosen, view, left_width, process_height + more_processes)
+    rows += [BLANK] * airy
     pane_height = height - len(rows)
 
     if not isinstance(chosen, Process):
@@ -46,11 +49,15 @@ def overview(frame: Frame, history: History, view: View, width: int, height: int
     elif wide:
         device = selected_device(chosen, view)
         gpu = frame.gpu(device.gpu_index if device else next(iter(chosen.gpu_indices), None))
+        # The layer map takes whichever side has more room.
+        layers = [*_layers(chosen, left_width, pane_height // 2), BLANK] if airy else []
+        pane_height -= len(layers)
+        rows += layers
         rows += gpu_pane(gpu, history, left_width, pane_height, details=False) if gpu and pane_height > 2 else []
-        side = _side_panes(frame, chosen, history, view, width - left_width - BESIDE_GAP, height)
+        side = _side_panes(frame, chosen, history, view, width - left_width - BESIDE_GAP, height, not airy)
         rows = beside(exactly(rows, height), left_width, side)
     elif pane_height > 3:
-        rows += _lower_panes(chosen, history, view, width, pane_height)
+        rows += _lower_panes(frame, chosen, history, view, width, pane_height)
     return exactly(rows, height) + foot
 
 
@@ -112,15 +119,17 @@ def _process_list(
     return [title, row(" ", *heading), *lines][:height]
 
 
-def _lower_panes(process: Process, history: History, view: View, width: int, height: int) -> list[Row]:
+def _lower_panes(frame: Frame, process: Process, history: History, view: View, width: int, height: int) -> list[Row]:
     device = selected_device(process, view)
     if width < 70:
         return memory_pane(process, device, history, width, height)
     left = (width - BESIDE_GAP) * 13 // 25
     right = width - left - BESIDE_GAP
-    return beside(
-        exactly(memory_pane(process, device, history, left, height), height), left, _layers(process, right, height)
-    )
+    graph = exactly(memory_pane(process, device, history, left, height), height)
+    if process.job or process.hook_error:
+        return beside(graph, left, _layers(process, right, height))
+    facts = [rule(f"PID {process.pid}", right), *process_facts(process, frame.time, right)]
+    return beside(graph, left, [*facts, BLANK, *hook_hint(right)])
 
 
 def _layers(process: Process, width: int, height: int) -> list[Row]:
@@ -133,10 +142,14 @@ def _layers(process: Process, width: int, height: int) -> list[Row]:
     return [rule("Layers", width), *why]
 
 
-def _side_panes(frame: Frame, process: Process, history: History, view: View, width: int, height: int) -> list[Row]:
-    rows = [rule(f"PID {process.pid}", width), *process_facts(process, frame.time, width)[: height // 5]]
+def _side_panes(
+    frame: Frame, process: Process, history: History, view: View, width: int, height: int, with_layers: bool
+) -> list[Row]:
+    gap = [BLANK] if height >= 36 else []
+    rows = [rule(f"PID {process.pid}", width), *process_facts(process, frame.time, width)[: height // 5], *gap]
     if process.job and process.job.devices:
-        rows += [rule("Allocator", width, row(("MiB", "dim"))), *counters_table(process.job, width)[: height // 5]]
-    layers = _layers(process, width, (height - len(rows)) // 2)
-    graph = memory_pane(process, selected_device(process, view), history, width, height - len(rows) - len(layers))
-    return rows + graph + layers
+        counters = counters_table(process.job, width)[: height // 5]
+        rows += [rule("Allocator", width, row(("MiB", "dim"))), *counters, *gap]
+    below = [*gap, *_layers(process, width, (height - len(rows)) // 2)] if with_layers else []
+    graph = memory_pane(process, selected_device(process, view), history, width, height - len(rows) - len(below))
+    return rows + graph + below

@@ -121,7 +121,7 @@ def hook_notes(process: Process, width: int) -> list[Row]:
 
 def hook_hint(width: int) -> list[Row]:
     return [
-        *wrap("This process has no hook. To see its tensors, layers and peaks, add to its script:", width, "dim"),
+        *wrap("To see inside, add to its script:", width, "dim"),
         row(("  import tuiwatch", "cyan")),
         row(("  tuiwatch.watch(model, optimizer)", "cyan")),
     ]

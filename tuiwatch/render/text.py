@@ -10,8 +10,8 @@ Row = tuple[Span, ...]
 
 BLANK: Row = ()
 
-_DRAWING = "─│┬┴┤╌━■□▪·▁▂▃▄▅▆▇█▓▒░▼▲◀▶▸▾×…→←↑↓≥≤≈°–●○└├▚▞"
-_DRAWING_IN_ASCII = "-|+++-=#=*._.,:=+##%+:v^<>>vx~><^v><~ -*o`|xx"
+_DRAWING = "─│┬┴┤╌━■□▪·▁▂▃▄▅▆▇█▓▒░▼▲◀▶▸▾×…→←↑↓≥≤≈°–●○└├╭╮╰╯"
+_DRAWING_IN_ASCII = "-|+++-=#=*._.,:=+##%+:v^<>>vx~><^v><~ -*o`|..''"
 _TO_ASCII = str.maketrans(_DRAWING, _DRAWING_IN_ASCII)
 _NARROW = frozenset(_DRAWING).union(map(chr, range(32, 127)))
 _ESCAPES = {"\n": "\\n", "\r": "\\r", "\t": "\\t", "\x1b": "\\e"}
