@@ -1,0 +1,132 @@
+"""Regenerates screenshots/*.png: the real command, watching real jobs on the simulator.
+
+Name scenes to make only those: `PYTHONPATH=tests python screenshots/make.py overview`.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpusim import Machine
+from support.commands import TUIWATCH, eventually
+from support.picture import DARK, LIGHT, Theme, save_picture
+from support.terminal import Terminal
+
+HERE = Path(__file__).resolve().parent
+HOST = "node-a"
+# A namespace of its own gives the monitor a neutral host name.
+MONITOR = ("unshare", "--uts", *(["--map-root-user"] if os.geteuid() else []))
+MONITOR += ("sh", "-c", f'hostname {HOST} && exec "$0" "$@"', TUIWATCH)
+
+
+def start(stack, command, **options):
+    process = stack.enter_context(subprocess.Popen(command, **options))
+    stack.callback(process.kill)
+    return process
+
+
+def bystander(stack, command_line):
+    """The PID of an idle process that goes by this command line."""
+    return start(stack, [command_line], executable=shutil.which("cat"), stdin=subprocess.PIPE).pid
+
+
+def training(stack, directory):
+    """examples/train.py on GPU 0 of a workstation that others use too."""
+    machine = Machine("rtx3090x6", directory)
+    machine.set("gpu", "count", 4)
+    server = bystander(stack, "python -m vllm.entrypoints.openai.api_server --model llama-8b")
+    notebook = bystander(stack, "python -m ipykernel_launcher -f kernel-7f3a.json")
+    readings = {
+        "gpu 0": {"utilization": "96 99 87 100 72 98 93", "power_w": "318 341 296 344", "temperature": 71, "fan": 68},
+        "gpu 1": {
+            "utilization": "12 48 66 31 5 0 22 74 58",
+            "power_w": "148 212 255 171",
+            "temperature": 58,
+            "fan": 47,
+        },
+    }
+    for section, values in readings.items():
+        for key, value in (values | {"pstate": 2, "clock_mhz": 1905, "memory_clock_mhz": 9501, "throttle": 0}).items():
+            machine.set(section, key, value)
+    machine.set("gpu 1", "processes", f"{server} C 21480 41")
+    machine.set("gpu 2", "processes", f"{notebook} C 3172 0")
+
+    log = directory / "train.log"
+    env = machine.env(cuda=True) | {"CUDA_VISIBLE_DEVICES": "0"}
+    # Python finds its environment by looking for its short name on PATH.
+    env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), env["PATH"]])
+    command = ["python", "examples/train.py"]
+    job = start(stack, command, cwd=HERE.parent, env=env, stdout=stack.enter_context(log.open("w")))
+    eventually(lambda: job.poll() is not None or "step" in log.read_text(), timeout=180)
+    assert job.poll() is None, "examples/train.py failed"
+    return machine
+
+
+def titanx4(stack, directory):
+    """One job that works on GPU 0, and holds an idle context on the other three."""
+    machine = Machine("titanx4", directory)
+    pid = bystander(stack, "python train.py --batch-size 64")
+    machine.set("gpu", "processes", f"{pid} C 195")
+    machine.set("gpu 0", "processes", f"{pid} C 7252 39")
+    return machine
+
+
+@dataclass(frozen=True)
+class Scene:
+    name: str
+    setting: Callable[[ExitStack, Path], Machine]
+    size: tuple[int, int]
+    keys: tuple[str, ...] = ()
+    theme: Theme = DARK
+
+
+SCENES = [
+    Scene("overview", training, (80, 24)),
+    Scene("wide", training, (160, 50)),
+    Scene("job", training, (120, 40), keys=("enter",)),
+    Scene("light", training, (100, 30), theme=LIGHT),
+    Scene("titanx4", titanx4, (80, 24)),
+]
+WATCH_S = {training: 40, titanx4: 12}
+
+
+def shoot(setting, scenes):
+    """A setting's scenes run side by side, so that their graphs fill together."""
+    with ExitStack() as stack:
+        directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        os.environ.pop("NO_COLOR", None)
+        os.environ.update(TUIWATCH_DIR=str(directory / "sockets"), XDG_STATE_HOME=str(directory / "state"))
+        env = setting(stack, directory).env()
+        terminals = [
+            stack.enter_context(Terminal(env=env, size=scene.size, command=MONITOR, cwd=directory)) for scene in scenes
+        ]
+        for terminal in terminals:
+            terminal.wait_for(HOST)
+        time.sleep(WATCH_S[setting])
+        for scene, terminal in zip(scenes, terminals, strict=True):
+            if scene.keys:
+                terminal.press(*scene.keys)
+                time.sleep(2.5)  # rates that are read only while shown need two samples
+            terminal.wait_until_quiet()
+            terminal.stall()
+            save_picture(terminal.screen, HERE / f"{scene.name}.png", scene.theme)
+            print(f"screenshots/{scene.name}.png")
+
+
+def main(names):
+    if unknown := set(names) - {scene.name for scene in SCENES}:
+        sys.exit(f"no such scene: {', '.join(sorted(unknown))}")
+    wanted = [scene for scene in SCENES if not names or scene.name in names]
+    for setting in dict.fromkeys(scene.setting for scene in wanted):
+        shoot(setting, [scene for scene in wanted if scene.setting is setting])
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

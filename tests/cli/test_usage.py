@@ -1,0 +1,56 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from support.commands import TUIWATCH, tuiwatch
+from tuiwatch import __version__
+from tuiwatch.cli.main import COMMANDS
+
+
+def test_the_version_is_printed_by_the_command_and_the_module():
+    by_module = subprocess.run([sys.executable, "-m", "tuiwatch", "--version"], capture_output=True, text=True)
+    assert tuiwatch("--version").stdout == by_module.stdout == f"tuiwatch {__version__}\n"
+
+
+def test_help_lists_every_command_and_each_has_examples():
+    overview = tuiwatch("--help").stdout
+    assert "examples:" in overview
+    for name in COMMANDS:
+        assert f"\n  {name} " in overview
+        assert f"examples:\n  tuiwatch {name}" in tuiwatch(name, "--help").stdout
+
+
+@pytest.mark.parametrize(
+    ("words", "told"),
+    [
+        *((f"--interval={value}", "expected seconds") for value in ("0", "-1", "nan", "inf", "soon")),
+        ("--gpu 0,,1", "expected whole numbers"),
+        ("--pid me", "expected whole numbers"),
+        ("--user ,", "expected names"),
+        ("--gpu 2,9", "no GPU 9"),
+        ("snapshot --json --gpu 4", "0, 1, 2, 3"),
+        ("snapshot --width 39", "40 to"),
+        ("snapshots", "no command 'snapshots'"),
+    ],
+)
+def test_bad_input_is_explained_with_status_2(machine, words, told):
+    result = tuiwatch(*words.split(), env=machine("titanx4").env())
+    assert (result.returncode, result.stdout) == (2, "")
+    assert told in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_a_reader_that_has_left_is_no_error(machine):
+    reader, writer = os.pipe()
+    os.close(reader)
+    result = subprocess.run([TUIWATCH, "snapshot"], env=machine().env(), stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (result.returncode, result.stderr) == (0, b"")
+
+
+def test_a_full_disk_behind_stdout_is_told_in_one_line(machine):
+    with open("/dev/full", "w") as full:
+        result = subprocess.run([TUIWATCH, "snapshot"], env=machine().env(), stdout=full, stderr=subprocess.PIPE)
+    assert (result.returncode, result.stderr) == (1, b"tuiwatch: cannot write the output: No space left on device.\n")

@@ -1,0 +1,46 @@
+"""The part of a frame that the user asked to see."""
+
+from dataclasses import dataclass, replace
+
+from tuiwatch.model.frame import Frame, Process
+from tuiwatch.model.job import Job
+
+
+@dataclass(frozen=True, slots=True)
+class Selection:
+    """An empty set selects everything. A process must meet every set that is given."""
+
+    gpus: frozenset[int] = frozenset()
+    users: frozenset[str] = frozenset()
+    pids: frozenset[int] = frozenset()
+
+    def apply(self, frame: Frame) -> Frame:
+        if not (self.gpus or self.users or self.pids):
+            return frame
+        processes = tuple(filter(self._includes, frame.processes))
+        if not self.gpus:
+            return replace(frame, processes=processes)
+        gpus = tuple(gpu for gpu in frame.gpus if gpu.index in self.gpus)
+        return replace(frame, gpus=gpus, processes=tuple(map(self._narrow_process, processes)))
+
+    def _includes(self, process: Process) -> bool:
+        return (
+            (not self.users or process.user in self.users)
+            and (not self.pids or process.pid in self.pids)
+            and (not self.gpus or not self.gpus.isdisjoint(process.gpu_indices))
+        )
+
+    def _narrow_process(self, process: Process) -> Process:
+        uses = tuple(use for use in process.gpus if use.index in self.gpus)
+        return replace(process, gpus=uses, job=process.job and self._narrow_job(process.job))
+
+    def _narrow_job(self, job: Job) -> Job:
+        hidden = {each.device for each in job.devices if each.gpu_index is not None and each.gpu_index not in self.gpus}
+        if not hidden:
+            return job
+        return replace(
+            job,
+            devices=tuple(each for each in job.devices if each.device not in hidden),
+            events=tuple(event for event in job.events if event.device not in hidden),
+            trail=tuple(reading for reading in job.trail if reading.device not in hidden),
+        )

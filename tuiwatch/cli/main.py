@@ -1,0 +1,61 @@
+"""Finds the command, and turns what stops it into an exit status.
+
+A command is a module of this package with `configure(parser)`, `run(arguments) -> int` and
+`EXAMPLES`. Its docstring is its description. Only the one that runs is imported.
+"""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib import import_module
+
+from tuiwatch import __version__
+from tuiwatch.cli.errors import UserError
+
+COMMANDS = {
+    "snapshot": "print what the monitor shows, as text or JSON",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+    except UserError as error:
+        if sys.stderr:
+            with suppress(OSError):
+                print(f"tuiwatch: {error}", file=sys.stderr)
+        return error.status
+    except BrokenPipeError:
+        # The reader has all that it wants. Python would complain again as it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 0
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+def _dispatch(words: list[str]) -> int:
+    name = words.pop(0) if words and not words[0].startswith("-") else None
+    if name is not None and name not in COMMANDS:
+        raise UserError(f"there is no command {name!r}. The commands are: {', '.join(COMMANDS)}. See tuiwatch --help.")
+    command = import_module(f"tuiwatch.cli.{name or 'monitor'}")
+    epilog = f"examples:\n{command.EXAMPLES}"
+    parser = argparse.ArgumentParser(
+        prog=f"tuiwatch {name}" if name else "tuiwatch",
+        usage=None if name else "%(prog)s [options]\n       %(prog)s COMMAND [options]",
+        description=command.__doc__,
+        epilog=epilog if name else f"{_command_list()}\n\n{epilog}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    if name is None:
+        parser.add_argument("-V", "--version", action="version", version=f"tuiwatch {__version__}")
+    command.configure(parser)
+    return int(command.run(parser.parse_args(words)))
+
+
+def _command_list() -> str:
+    lines = (f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
+    return "\n".join(["commands (each has its own --help):", *lines])

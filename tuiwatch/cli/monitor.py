@@ -1,0 +1,77 @@
+"""Watch every GPU and process, and see why a PyTorch job holds its memory.
+
+Add tuiwatch.watch(model, optimizer) to a script, and its row opens into allocator
+counters, a layer map and a memory graph. Press ? in the monitor for the keys."""
+
+import argparse
+import os
+import re
+import time
+from contextlib import suppress
+
+from tuiwatch.analysis.selection import Selection
+from tuiwatch.cli.filters import add_filters, require_gpus, selection_of
+from tuiwatch.cli.output import stdout_needs_ascii, stdout_takes_colour
+from tuiwatch.files import create_new
+from tuiwatch.model.frame import Frame
+
+EXAMPLES = """\
+  tuiwatch                            the live monitor
+  tuiwatch --gpu 0,1 --user $USER     your processes on two GPUs
+  tuiwatch --interval 5 --ascii       for a slow link and a plain terminal
+  tuiwatch snapshot -o memory.txt     the same content in a file"""
+
+_LONGEST_INTERVAL_S = 86400
+_SAMPLE_TIMEOUT_S = 1.0
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--interval", metavar="S", type=_interval, default=1.0, help="seconds a sample (default: 1)")
+    parser.add_argument("-1", dest="once", action="store_true", help="print one snapshot, as when output is piped")
+    parser.add_argument("--ascii", action="store_true", help="draw with ASCII only")
+    parser.add_argument("--readonly", action="store_true", help="never send a signal to a process")
+    add_filters(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    selection, ascii_only = selection_of(arguments), arguments.ascii or stdout_needs_ascii()
+    if arguments.once or not os.isatty(1):
+        from tuiwatch.cli.snapshot import print_snapshot
+
+        print_snapshot(selection, ascii_only=ascii_only)
+        return 0
+    return _watch(selection, arguments.interval, ascii_only=ascii_only, readonly=arguments.readonly)
+
+
+def _watch(selection: Selection, interval_s: float, *, ascii_only: bool, readonly: bool) -> int:
+    from tuiwatch.collect.collector import Collector
+    from tuiwatch.tui.controller import Actions, Controller
+    from tuiwatch.tui.monitor import run_monitor
+
+    checked = False
+
+    def sample() -> Frame:
+        nonlocal checked
+        frame = collector.sample(_SAMPLE_TIMEOUT_S)
+        # A GPU that goes missing later is something to watch, not a mistake in the options.
+        if not checked:
+            require_gpus(selection, frame)
+            checked = bool(frame.gpus)
+        return selection.apply(frame)
+
+    with Collector() as collector:
+        actions = Actions(save_snapshot=_save_snapshot, show_details=collector.show_details)
+        controller = Controller(actions, ascii_only=ascii_only, readonly=readonly)
+        return run_monitor(controller, sample, interval_s, colour=stdout_takes_colour())
+
+
+def _save_snapshot(text: str) -> str:
+    host = re.sub(r"[^A-Za-z0-9_-]", "_", os.uname().nodename.partition(".")[0])
+    return create_new(f"tuiwatch-{host}-{time.strftime('%Y%m%d-%H%M%S')}.txt", text)
+
+
+def _interval(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) <= _LONGEST_INTERVAL_S:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected seconds above 0 and up to a day, such as 0.5, not {text!r}")

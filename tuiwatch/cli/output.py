@@ -1,0 +1,56 @@
+"""Where a command's text goes, and which characters and colours can be shown there."""
+
+import os
+import sys
+
+from tuiwatch.cli.errors import FAILED, UserError
+from tuiwatch.files import write_whole
+
+_MONOCHROME_TERMINALS = ("dumb", "vt52", "vt100", "vt102", "vt220", "vt320")
+# The Linux console's fonts lack most block characters.
+_ASCII_TERMINALS = (*_MONOCHROME_TERMINALS, "ansi", "linux")
+
+
+def emit(text: str, path: str | None = None) -> None:
+    """Write `text` to the file, or to stdout if there is none or it is `-`."""
+    to_file = path not in (None, "-")
+    try:
+        if path is not None and to_file:
+            write_whole(path, text)
+        else:
+            # Not through sys.stdout, which would keep what failed and fail again at exit.
+            with open(1, "w", encoding=_stdout_encoding(), errors="replace", closefd=False) as stdout:
+                stdout.write(text)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise UserError(f"cannot write {path if to_file else 'the output'}: {error.strerror}.", FAILED) from error
+
+
+def stdout_needs_ascii() -> bool:
+    if os.isatty(1) and _terminal_kind() in _ASCII_TERMINALS:
+        return True
+    return _locale() in (b"C", b"POSIX") or not _stdout_encoding().lower().startswith("utf")
+
+
+def stdout_takes_colour() -> bool:
+    return not os.environ.get("NO_COLOR") and _terminal_kind() not in _MONOCHROME_TERMINALS
+
+
+def _terminal_kind() -> str:
+    return os.environ.get("TERM", "").partition("-")[0]
+
+
+def _stdout_encoding() -> str:
+    return getattr(sys.stdout, "encoding", None) or "utf-8"
+
+
+def _locale() -> bytes | None:
+    """The locale that the user set. With none, as in most containers, the terminal is taken to speak UTF-8."""
+    try:
+        # Python swaps the C locale for a UTF-8 one as it starts, in os.environ too.
+        with open("/proc/self/environ", "rb") as file:
+            variables = dict(entry.partition(b"=")[::2] for entry in file.read().split(b"\0"))
+    except OSError:
+        variables = dict(os.environb)
+    return variables.get(b"LC_ALL") or variables.get(b"LC_CTYPE") or variables.get(b"LANG")

@@ -1,0 +1,103 @@
+"""Files that appear whole or not at all."""
+
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+
+_MOST_LINKS = 40
+
+
+def write_whole(path: str | os.PathLike[str], content: str | bytes, mode: int | None = None) -> None:
+    """Replace the file at `path`, or leave it as it was. Without `mode`, a file keeps its own.
+
+    A symlink is followed. A pipe, a device or an open descriptor such as /dev/stdout is written through.
+    """
+    path, data = os.fspath(path), _encode(content)
+    if (descriptor := _descriptor_named(path)) is not None:
+        with open(descriptor, "wb", closefd=False) as stream:
+            stream.write(data)
+        return
+    try:
+        old = os.stat(path)
+    except FileNotFoundError:
+        old = None
+    if not os.path.basename(path) or (old and not stat.S_ISREG(old.st_mode)):
+        with open(path, "wb") as stream:
+            stream.write(data)
+        return
+    if old and not os.access(path, os.W_OK):
+        # A rename would get round the file's own protection.
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
+    if old and mode is None:
+        mode = stat.S_IMODE(old.st_mode)
+    target = os.path.realpath(path)
+    with _draft(os.path.dirname(target), data, mode) as draft:
+        if old:
+            with suppress(OSError):
+                os.chown(draft, old.st_uid, old.st_gid)
+        os.replace(draft, target)
+
+
+def create_new(path: str | os.PathLike[str], content: str | bytes, mode: int | None = None) -> str:
+    """Write a file that did not exist, and return its path: `path`, or else NAME-2.EXT, NAME-3.EXT and so on."""
+    stem, extension = os.path.splitext(path)
+    numbers, name = count(2), stem + extension
+    with _draft(os.path.dirname(stem), _encode(content), mode) as draft:
+        while not _claim(draft, name):
+            name = f"{stem}-{next(numbers)}{extension}"
+    return name
+
+
+def _encode(content: str | bytes) -> bytes:
+    return content.encode("utf-8", "replace") if isinstance(content, str) else content
+
+
+def _descriptor_named(path: str) -> int | None:
+    """The descriptor that a path like /dev/stdout stands for. Replacing the file behind it would undo a `>>`."""
+    descriptors = os.path.realpath("/proc/self/fd")
+    for _ in range(_MOST_LINKS):
+        directory, name = os.path.split(path)
+        if name.isdecimal() and os.path.realpath(directory) == descriptors:
+            return int(name)
+        if not os.path.islink(path):
+            break
+        path = os.path.join(directory, os.readlink(path))
+    return None
+
+
+@contextmanager
+def _draft(directory: str, data: bytes, mode: int | None) -> Iterator[str]:
+    path = os.path.join(directory, f".tuiwatch-{os.urandom(6).hex()}.draft")
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 if mode is None else 0o600)
+    try:
+        with open(descriptor, "wb") as file:
+            if mode is not None:
+                # Some file systems have no modes.
+                with suppress(PermissionError):
+                    os.fchmod(descriptor, mode)
+            file.write(data)
+            file.flush()
+            os.fsync(descriptor)
+        yield path
+    finally:
+        with suppress(OSError):
+            os.unlink(path)
+
+
+def _claim(draft: str, name: str) -> bool:
+    """Give the draft this name, unless it is taken."""
+    try:
+        try:
+            os.link(draft, name)
+        except FileExistsError:
+            raise
+        except OSError:
+            # Without hard links, an empty file holds the name until the draft takes its place.
+            os.close(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+            os.replace(draft, name)
+    except FileExistsError:
+        return False
+    return True

@@ -1,0 +1,39 @@
+"""Runs the live monitor, from its first frame to the restored terminal."""
+
+import gc
+from contextlib import ExitStack, closing
+
+from tuiwatch.tui.controller import Controller
+from tuiwatch.tui.ending import Ending
+from tuiwatch.tui.escapes import whole_screen
+from tuiwatch.tui.sampler import FrameSource, Sampler
+from tuiwatch.tui.terminal import Terminal
+
+_FIRST_FRAME_PATIENCE_S = 0.4
+
+
+def run_monitor(controller: Controller, source: FrameSource, interval_s: float, *, colour: bool = True) -> int:
+    """Show the source's frames until the user quits, and return the exit status.
+
+    An exception from the source is raised here, once the terminal is restored.
+    """
+    sampler, ending = Sampler(source, interval_s, controller.show), Ending()
+    with ExitStack() as stack:
+        stack.callback(sampler.stop)
+        sampler.start(_FIRST_FRAME_PATIENCE_S)
+        if sampler.error:
+            raise sampler.error
+        stack.enter_context(ending.on_signals())
+        terminal = stack.enter_context(closing(Terminal()))
+        terminal.enter()
+        # Textual takes longer to import than all the rest, and then paints the same cells over these.
+        terminal.paint(whole_screen(controller.rows(*terminal.size), colour))
+        from tuiwatch.tui.app import MonitorApp
+
+        # What is loaded by now lives to the end, so no collection need look at it again.
+        gc.freeze()
+        app = MonitorApp(controller, terminal, sampler, ending, colour=colour)
+        app.run(mouse=False, size=terminal.size)
+        if error := sampler.error or app.failure:
+            raise error
+    return ending.status or app.return_code or 0

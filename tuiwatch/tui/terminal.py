@@ -1,0 +1,121 @@
+"""The user's terminal: its modes, its size, and output that never waits for a stalled link."""
+
+import os
+import select
+import signal
+import termios
+import time
+from contextlib import suppress
+
+_ENTER = "\x1b[?1049h\x1b[?25l\x1b[?7l\x1b[0m\x1b[2J"
+# A terminal with no alternate screen keeps the last frame, and gets its prompt on the bottom line.
+_LEAVE = "\x1b[0m\x1b[999;1H\x1b[2K\x1b[?7h\x1b[?1049l\x1b[?25h"
+_LEAVE_TIMEOUT_S = 0.5
+_FALLBACK_COLUMNS, _FALLBACK_LINES = 80, 24
+
+
+class Terminal:
+    """The terminal on stdout. Keys come from stdin, or from that same terminal if stdin is something else."""
+
+    def __init__(self) -> None:
+        self.screen = _reopen_stdout()
+        self.keyboard = 0 if os.isatty(0) else self.screen
+        self._modes = termios.tcgetattr(self.keyboard)
+        self._unsent = b""
+        self._last_text = ""
+        self._entered = False
+
+    @property
+    def size(self) -> tuple[int, int]:
+        try:
+            columns, lines = os.get_terminal_size(self.screen)
+        except OSError:
+            columns = lines = 0
+        # Serial consoles and some container shells report 0×0.
+        return columns or _FALLBACK_COLUMNS, lines or _FALLBACK_LINES
+
+    @property
+    def stalled(self) -> bool:
+        return bool(self._unsent)
+
+    def enter(self) -> None:
+        """Take the whole screen, and every key as it is typed. Keys typed so far are kept."""
+        input_flags, output_flags, control_flags, local_flags, *speeds, characters = self._modes
+        input_flags &= ~(termios.IXON | termios.IXOFF | termios.ICRNL | termios.INLCR | termios.IGNCR)
+        # Without ISIG, Ctrl-C cannot reach a job that shares our process group.
+        local_flags &= ~(termios.ECHO | termios.ICANON | termios.IEXTEN | termios.ISIG)
+        characters = list(characters)
+        characters[termios.VMIN], characters[termios.VTIME] = 1, 0
+        self._entered = True
+        with suppress(termios.error):
+            modes = [input_flags, output_flags, control_flags, local_flags, *speeds, characters]
+            termios.tcsetattr(self.keyboard, termios.TCSANOW, modes)
+        self._write(_ENTER)
+
+    def leave(self) -> None:
+        """Put everything back, as far as a stalled or vanished terminal allows."""
+        if not self._entered:
+            return
+        self._entered, self._unsent = False, b""
+        with suppress(termios.error):
+            termios.tcsetattr(self.keyboard, termios.TCSANOW, self._modes)
+        self._write(_LEAVE)
+        deadline = time.monotonic() + _LEAVE_TIMEOUT_S
+        while self._unsent and (left_s := deadline - time.monotonic()) > 0:
+            select.select([], [self.screen], [], left_s)
+            self.flush()
+
+    def suspend(self, *, whole_group: bool) -> None:
+        """Give the terminal back to the shell, and return after `fg`."""
+        self.leave()
+        handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+        os.kill(0 if whole_group else os.getpid(), signal.SIGTSTP)
+        signal.signal(signal.SIGTSTP, handler)
+        # Python makes system calls interruptible whenever a handler is set.
+        signal.siginterrupt(signal.SIGTSTP, False)
+
+    def read(self) -> bytes | None:
+        """What has been typed, or None once the terminal has hung up."""
+        try:
+            return os.read(self.keyboard, 4096) or None
+        except BlockingIOError:
+            return b""
+        except OSError:
+            return None
+
+    def paint(self, text: str) -> None:
+        """Send as much as the terminal takes now. `flush` sends the rest."""
+        # Textual paints the same screen up to three times after each layout.
+        if self._entered and text != self._last_text:
+            self._write(text)
+
+    def flush(self) -> None:
+        try:
+            while self._unsent:
+                self._unsent = self._unsent[os.write(self.screen, self._unsent) :]
+        except BlockingIOError:
+            pass
+        except OSError:
+            # It has hung up, which `read` reports.
+            self._unsent = b""
+
+    def close(self) -> None:
+        self.leave()
+        os.close(self.screen)
+
+    def _write(self, text: str) -> None:
+        self._last_text = text
+        self._unsent += text.encode("utf-8", "replace")
+        self.flush()
+
+
+def _reopen_stdout() -> int:
+    """A non-blocking descriptor of our own: that flag on stdout itself would break whoever shares it."""
+    flags = os.O_RDWR | os.O_NOCTTY | os.O_NONBLOCK
+    with suppress(OSError):
+        return os.open(os.ttyname(1), flags)
+    # After `su`, the device belongs to someone else. tcgetpgrp fails unless /dev/tty is the same terminal.
+    with suppress(OSError):
+        os.tcgetpgrp(1)
+        return os.open("/dev/tty", flags)
+    return os.dup(1)
