@@ -16,6 +16,7 @@ from pathlib import Path
 
 from gpusim import Machine
 from support.commands import TUIWATCH, eventually
+from support.models import PLACED_70B
 from support.picture import DARK, LIGHT, Theme, save_picture
 from support.terminal import Terminal
 
@@ -78,6 +79,16 @@ def titanx4(stack, directory):
     return machine
 
 
+def large_model(stack, directory):
+    """A 70B model that accelerate has spread over six cards."""
+    machine = Machine("rtx3090x6", directory)
+    (directory / "serve.py").write_text(f"import json\n{PLACED_70B}\nprint(flush=True)\ninput()")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    job = start(stack, [sys.executable, "serve.py"], cwd=directory, env=machine.env(cuda=True), **pipes)
+    assert job.stdout.readline(), "the model did not load"
+    return machine
+
+
 @dataclass(frozen=True)
 class Scene:
     name: str
@@ -93,8 +104,9 @@ SCENES = [
     Scene("job", training, (120, 40), keys=("enter",)),
     Scene("light", training, (100, 30), theme=LIGHT),
     Scene("titanx4", titanx4, (80, 24)),
+    Scene("layers", large_model, (80, 24), keys=("l",)),
 ]
-WATCH_S = {training: 40, titanx4: 12}
+WATCH_S = {training: 85, large_model: 1, titanx4: 12}
 
 
 def shoot(setting, scenes):

@@ -1,6 +1,7 @@
 """Where hooks put their sockets, and where viewers look for them."""
 
 import os
+import re
 import socket
 import stat
 from collections.abc import Callable, Iterator
@@ -8,6 +9,7 @@ from contextlib import suppress
 from itertools import chain
 
 SOCKET_SUFFIX = ".sock"
+_OUR_SOCKET = re.compile(r"\d+-[0-9a-f]+\.sock")
 _LONGEST_ADDRESS = 100
 
 
@@ -49,8 +51,9 @@ def socket_directories() -> list[str]:
 
 
 def sockets_in(directory: str) -> list[str]:
+    """Those named as a hook names them: another program's are never touched."""
     try:
-        return [os.path.join(directory, name) for name in os.listdir(directory) if name.endswith(SOCKET_SUFFIX)]
+        return [os.path.join(directory, name) for name in os.listdir(directory) if _OUR_SOCKET.fullmatch(name)]
     except OSError:
         return []
 
@@ -110,7 +113,7 @@ def _make_private(path: str) -> bool:
         return False
     mode = stat.S_IMODE(os.lstat(path).st_mode)
     if mode != 0o700:
-        if mode & stat.S_ISVTX or not all(name.endswith(SOCKET_SUFFIX) for name in os.listdir(path)):
+        if mode & stat.S_ISVTX or not all(map(_OUR_SOCKET.fullmatch, os.listdir(path))):
             return False
         os.chmod(path, 0o700)
     return True

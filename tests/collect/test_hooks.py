@@ -22,7 +22,7 @@ OTHER_JOB = """
     import os, socket
     from tuiwatch import places
     listener = socket.socket(socket.AF_UNIX)
-    places.at_address(listener.bind, os.path.join(places.claim_socket_directory(places.socket_home()), "other.sock"))
+    places.at_address(listener.bind, os.path.join(places.claim_socket_directory(places.socket_home()), "3-c.sock"))
     listener.listen()
     pause()
     viewer = listener.accept()[0]
@@ -64,7 +64,7 @@ class Server:
 def serve():
     servers = []
 
-    def start(greet, name="job.sock"):
+    def start(greet, name="1-a.sock"):
         servers.append(Server(greet if callable(greet) else sending(greet), name))
         return servers[-1]
 
@@ -149,7 +149,7 @@ def test_a_job_that_ends_is_dropped_and_its_socket_cleared(serve, watch):
     collector.until(lambda frame: not os.path.exists(server.path))
 
 
-@pytest.mark.parametrize("name", ["job.sock", "another.sock"])
+@pytest.mark.parametrize("name", ["1-a.sock", "2-b.sock"])
 @pytest.mark.parametrize("hangs_up", [False, True])
 def test_a_socket_that_is_bound_again_is_still_one_row(serve, watch, name, hangs_up):
     first, collector = serve(message(JOB)), watch()

@@ -120,3 +120,37 @@ def test_the_hook_imports_only_the_standard_library():
         "print(*{name.partition('.')[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)"
     )
     assert subprocess.check_output([sys.executable, "-c", source], text=True).split() == ["tuiwatch"]
+
+
+def test_tensors_that_cannot_be_measured_for_a_moment_leave_the_last_map(script):
+    job = script("""
+        import torch, tuiwatch
+        class Waiting(torch.nn.Linear):
+            def forward(self, x):
+                pause()
+                return super().forward(x)
+        tuiwatch.watch(model := Waiting(2, 2, bias=False))
+        call = lambda weight: torch.func.functional_call(model, {"weight": weight}, torch.ones(2))
+        torch.vmap(call)(torch.ones(3, 2, 2))
+    """)
+    job.next()
+    first = job.job()
+    assert job.job(lambda later: later.time > first.time + 2).models[0].parameters == 4
+    job.finish()
+    assert job.stderr == ""
+
+
+def test_a_job_out_of_descriptors_is_not_interrupted_and_still_gets_its_peak(machine, script):
+    job = script(
+        """
+        import resource, torch, tuiwatch
+        watch, peak_bytes = tuiwatch.watch, tuiwatch.peak_bytes
+        torch.empty(GIB, dtype=torch.uint8, device="cuda")
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
+        watch()
+        pause(peak=peak_bytes())
+        """,
+        machine().env(cuda=True),
+    )
+    assert job.next() == {"peak": 1 << 30}
+    assert "Too many open files" in job.stderr

@@ -89,7 +89,9 @@ def test_a_directory_with_other_uses_keeps_its_mode():
     home = Path(os.environ["TUIWATCH_DIR"])
     home.mkdir()
     home.chmod(0o755)
-    (home / "notes.txt").touch()
+    with socket.socket(socket.AF_UNIX) as foreign:
+        places.at_address(foreign.bind, str(home / "db.sock"))
+    assert hook_sockets() == []
     claimed = Path(places.claim_socket_directory(str(home)))
     assert (claimed.parent, stat.S_IMODE(claimed.stat().st_mode)) == (home, 0o700)
     assert stat.S_IMODE(home.stat().st_mode) == 0o755

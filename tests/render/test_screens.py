@@ -10,7 +10,7 @@ from rich.cells import cell_len
 from support.commands import GIB
 from support.frames import NOW, allocator, frame, gpu, job, process, values
 from tuiwatch.analysis.history import History
-from tuiwatch.model.frame import Frame
+from tuiwatch.model.frame import Frame, GpuUse
 from tuiwatch.model.job import Event, Reading
 from tuiwatch.render.document import snapshot_document
 from tuiwatch.render.screen import screen
@@ -56,7 +56,7 @@ def test_any_frame_gives_a_plain_snapshot_within_its_width(any_frame, width):
 )
 def test_users_text_stays_text_and_columns_stay_aligned(given_text, shown):
     odd = process(1, user=given_text, command=("run", given_text))
-    table = [line for line in lines(frame(processes=[odd, process(2, command=("run", "x"))])) if " run " in line]
+    table = list(lines(frame(processes=[odd, process(2, command=("run", "x"))]))[5:7])
     assert table[0].endswith(f"run {shown}")
     assert len({cell_len(line[: line.index(" run ")]) for line in table}) == 1
 
@@ -109,3 +109,9 @@ def test_a_snapshot_has_the_time_host_versions_and_each_jobs_panes():
         "Allocated",
     ):
         assert part in text
+
+
+def test_a_snapshot_shows_what_a_process_holds_on_each_of_its_gpus():
+    spread = process(gpus=(GpuUse(0, 7252 << 20), GpuUse(1, 195 << 20)))
+    text = snapshot_text(frame([gpu(0), gpu(1)], [spread]))
+    assert "GPU 0 7252 MiB" in text and "GPU 1 195 MiB" in text

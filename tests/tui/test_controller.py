@@ -23,7 +23,8 @@ class Monitor:
         return plain_text(self.controller.rows(80, 24), 80)
 
     def pids(self, *keys):
-        return [int(line[1:].split()[0]) for line in self.press(*keys).splitlines() if line.endswith("train.py")]
+        lines = self.press(*keys).splitlines()
+        return [int(line[1:].split()[0]) for line in lines if line.endswith("train.py") and "│" not in line]
 
     def cursor(self, *keys):
         return next(line for line in self.press(*keys).splitlines() if line.startswith("▸"))[1:].split()[:2]

@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from tuiwatch.hook import runtime
+from tuiwatch.hook.counters import Counters
 
 
 def disabled() -> bool:
@@ -30,16 +31,15 @@ def watch(model: Any = None, optimizer: Any = None) -> None:
         raise TypeError(f"tuiwatch.watch: optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}")
     if (hook := runtime.ensure(torch)) and model is not None:
         hook.guarded(hook.state.census.add, model)
-        hook.guarded(hook.state.census.take)
 
 
 def peak_bytes() -> int | None:
     """The most that this job has had allocated on one GPU. None if it uses none."""
     if disabled() or "torch" not in sys.modules:
         return None
-    hook = runtime.ensure(sys.modules["torch"])
-    devices = hook.guarded(hook.state.devices) if hook else None
-    return max((device.peak_allocated_bytes for device in devices or ()), default=None)
+    hook = runtime.current()
+    devices = (hook and hook.guarded(hook.state.devices)) or Counters(sys.modules["torch"]).read()
+    return max((device.peak_allocated_bytes for device in devices), default=None)
 
 
 def refresh() -> None:

@@ -26,7 +26,8 @@ class Server:
         self._listener: socket.socket | None = None
         self._path = ""
         self._viewers: list[_Viewer] = []
-        self._alarm, self._alarm_button = socket.socketpair()
+        self._alarm: socket.socket | None = None
+        self._alarm_button: socket.socket | None = None
 
     @property
     def watched(self) -> bool:
@@ -36,6 +37,8 @@ class Server:
         """Bind, or bind again if the socket has been deleted, as cleaners of /tmp do."""
         if self._listener and os.path.exists(self._path):
             return
+        if self._alarm is None:
+            self._alarm, self._alarm_button = socket.socketpair()
         directory = places.claim_socket_directory(self._home)
         for path in places.sockets_in(directory):
             if link := places.connect(path):
@@ -73,7 +76,8 @@ class Server:
     def interrupt(self) -> None:
         """End this and every later wait. Any thread may call it."""
         with suppress(OSError):
-            self._alarm_button.send(b".", socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
+            if self._alarm_button:
+                self._alarm_button.send(b".", socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
 
     def publish(self, job: Job, trail: tuple[Reading, ...] = ()) -> None:
         """A viewer who has not yet taken the last message misses this one."""

@@ -5,6 +5,10 @@ from typing import Any, NamedTuple
 from tuiwatch.hook import internals
 
 
+class Unreadable(Exception):
+    """A tensor has no storage to measure, for the moment."""
+
+
 class Piece(NamedTuple):
     """A stretch of one storage."""
 
@@ -23,7 +27,10 @@ def pieces(torch: Any, tensor: Any) -> list[Piece]:
             return [piece for each in inner if isinstance(each, torch.Tensor) for piece in pieces(torch, each)]
     if tensor.layout is not torch.strided:
         return [piece for part in internals.sparse_parts(tensor) for piece in pieces(torch, part)]
-    storage, storage_bytes = internals.storage_of(tensor)
+    try:
+        storage, storage_bytes = internals.storage_of(tensor)
+    except RuntimeError as error:  # such as what vmap or functional_call has put in a parameter's place
+        raise Unreadable(str(error)) from None
     element_bytes = tensor.element_size()
     # expand() inflates the count of elements, and FSDP frees a storage under its tensor.
     own_bytes = min(tensor.numel() * element_bytes, storage_bytes)

@@ -56,10 +56,10 @@ class Plot:
             self._cells[whole][x] = (_EIGHTHS[part], style)
 
     def line(self, levels: Sequence[int | None], style: str, stroke: str = "─") -> None:
-        """A stepped line through these rows, which ends at the right edge."""
+        """A line through these rows, which ends at the right edge. Only a solid one joins its steps."""
         last = None
         for x, y in enumerate(levels, self.width - len(levels)):
-            if y is not None and last is not None and y != last:
+            if y is not None and last is not None and y != last and stroke == "─":
                 for between in range(min(y, last) + 1, max(y, last)):
                     self.put(x, between, ("│", style))
                 self.put(x, last, ("╯" if y > last else "╮", style))

@@ -162,6 +162,25 @@ def _detail_lines(gpu: Gpu) -> list[tuple[str, str]]:
     ]  # fmt: skip
 
 
+def details_table(gpus: Sequence[Gpu], width: int) -> list[Row]:
+    """The details that one sample can give, for every GPU that has them."""
+
+    def pair(title: str, first: str, second: str, spare: int = 0) -> Column[Gpu]:
+        return Column(
+            title, lambda gpu: "/".join(known(getattr(gpu.details, name)) for name in (first, second)), spare=spare
+        )
+
+    columns: list[Column[Gpu]] = [
+        Column("GPU", lambda gpu: str(gpu.index)),
+        pair("SM MHz/max", "sm_clock_mhz", "max_sm_clock_mhz"),
+        pair("Memory MHz/max", "memory_clock_mhz", "max_memory_clock_mhz", 1),
+        pair("Enc/Dec %", "encoder_percent", "decoder_percent", 3),
+        pair("PCIe gen/lanes", "pcie_generation", "pcie_width", 2),
+        Column("NVLinks", lambda gpu: known(gpu.details and gpu.details.nvlinks), spare=4),
+    ]
+    return table(columns, [gpu for gpu in gpus if gpu.details], width)
+
+
 def gpu_pane(gpu: Gpu, history: History, width: int, height: int, *, details: bool) -> list[Row]:
     rows = [rule(f"GPU {gpu.index}  {known(gpu.name)}", width)]
     if gpu.state != "ok":

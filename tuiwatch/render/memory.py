@@ -111,7 +111,8 @@ def _graph(points: Sequence[MemoryPoint], events: Sequence[Event], width: int, h
         plot.column(x, value, "yellow" if event else _ALLOCATED[1])
         taken.update((x, y) for y in range(plot.level(value) + 1) if event)
     for place, event in sorted(placed.items(), reverse=True):
-        _mark(plot, start + place, event, taken)
+        if place + 1 not in placed:  # of a run of rising peaks, the last says it all
+            _mark(plot, start + place, event, taken)
     if events and not placed:
         plot.write(0, plot.height - 1, f"◀ {_label(events[-1])}", _MARKER_STYLE)
     return _framed(plot)

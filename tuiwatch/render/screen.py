@@ -46,7 +46,7 @@ def _page(frame: Frame, history: History, view: View, width: int, height: int) -
     if chosen is None:
         return [BLANK, row((f" PID {view.pid} has ended." if view.pid else " That GPU has gone.", "yellow"))]
     if view.page == "details":
-        return process_page(frame, chosen, history, width, max(7, height * 2 // 5))
+        return process_page(frame, chosen, history, width, max(10, height * 2 // 5))
     if chosen.job is None:
         return _unhooked(chosen, width)
     return layers_page(chosen.job, width) if view.page == "layers" else peaks_page(chosen.job, width)

@@ -3,10 +3,10 @@
 from tuiwatch import __version__
 from tuiwatch.analysis.history import History
 from tuiwatch.model.frame import Frame
-from tuiwatch.render.gpus import driver_facts, gpu_facts, gpu_table, host_facts
+from tuiwatch.render.gpus import details_table, driver_facts, gpu_facts, gpu_table, host_facts
 from tuiwatch.render.notices import driver_notice, notices
 from tuiwatch.render.pages import peaks_page, process_page
-from tuiwatch.render.processes import hook_notes, listed, process_table
+from tuiwatch.render.processes import listed, process_facts, process_table
 from tuiwatch.render.text import BLANK, Row, clean, flow, plain_text, row, rule, wrap
 from tuiwatch.render.words import date, ranges
 
@@ -28,8 +28,8 @@ def snapshot_text(frame: Frame, history: History | None = None, width: int = 80,
         if process.job:
             rows += [BLANK, *process_page(frame, process, history, width, _GRAPH_HEIGHT if process.job.devices else 0)]
             rows += peaks_page(process.job, width, _MOST_EVENTS) if process.job.events else []
-        elif process.hook_error:
-            rows += [BLANK, rule(f"PID {process.pid}", width), *hook_notes(process, width)]
+        elif process.hook_error or len(process.gpus) > 1:
+            rows += [BLANK, rule(f"PID {process.pid}", width), *process_facts(process, frame.time, width)]
     return plain_text(rows, width, ascii_only)
 
 
@@ -43,6 +43,7 @@ def _gpus(frame: Frame, width: int) -> list[Row]:
     for facts, indices in alike.items():
         rows += flow([row(f"GPU {ranges(indices)}:"), *facts], width)
     rows += flow([row("Bus:"), *(row(f"{gpu.index}={clean(gpu.bus_id or 'N/A')}") for gpu in frame.gpus)], width)
+    rows += [BLANK, *details_table(frame.gpus, width)] if any(gpu.details for gpu in frame.gpus) else []
     for gpu in frame.gpus:
         rows += wrap(f"GPU {gpu.index} is {gpu.state}: {gpu.error}", width, lead=("! ", "")) if gpu.error else []
     return rows
