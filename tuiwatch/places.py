@@ -1,4 +1,4 @@
-"""Where hooks put their sockets, and where viewers look for them."""
+"""Where hooks put their sockets and last states, and where viewers look for them."""
 
 import os
 import re
@@ -9,6 +9,7 @@ from contextlib import suppress
 from itertools import chain
 
 SOCKET_SUFFIX = ".sock"
+LAST_STATE_SUFFIX = ".job.json"
 _OUR_SOCKET = re.compile(r"\d+-[0-9a-f]+\.sock")
 _LONGEST_ADDRESS = 100
 
@@ -17,6 +18,11 @@ def socket_home() -> str:
     # Not $TMPDIR or $XDG_RUNTIME_DIR: they differ between a batch job and a login.
     chosen = os.environ.get("TUIWATCH_DIR")
     return os.path.realpath(chosen) if chosen else f"/tmp/tuiwatch-{os.geteuid()}"
+
+
+def last_state_directory() -> str:
+    given = os.environ.get("XDG_STATE_HOME", "")
+    return os.path.join(given if os.path.isabs(given) else os.path.expanduser("~/.local/state"), "tuiwatch")
 
 
 def claim_socket_directory(home: str) -> str:

@@ -1,10 +1,24 @@
 """Sizes, counts and durations as people read them."""
 
+import re
+
 KIB = 1 << 10
 MIB = 1 << 20
 GIB = 1 << 30
 
 UNKNOWN = "N/A"
+
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})\s*(?:([kmgt])(?:i?b?)|b|bytes)", re.IGNORECASE | re.ASCII)
+
+
+def parse_size(text: str) -> int:
+    """`24GiB`, `24G`, `24 gb` and `24576MiB` are one size: cards are sold in binary gigabytes."""
+    if text.strip() == "0":
+        return 0
+    match = _SIZE.fullmatch(text.strip())
+    if not match:
+        raise ValueError(f"{text[:40]!r} is not a size: give a number and a unit, such as 512MiB or 24GiB")
+    return round(float(match[1]) * (1 << 10 * "bkmgt".index((match[2] or "b").lower())))
 
 
 def mib(size_bytes: int | None) -> str:

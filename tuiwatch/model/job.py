@@ -6,6 +6,16 @@ from tuiwatch.model.layers import Model
 
 
 @dataclass(frozen=True, slots=True)
+class Growth:
+    """Memory that rises steadily and is never given back."""
+
+    bytes_each: int
+    over: int
+    unit: str = "step"
+    """`step`, or `call` for a loop that calls the model and never steps."""
+
+
+@dataclass(frozen=True, slots=True)
 class Allocator:
     """PyTorch's caching allocator on one device. Its peaks are the job's lifetime peaks."""
 
@@ -25,6 +35,17 @@ class Allocator:
     gpu_index: int | None = None
     """NVML's index. The viewer fills in this field and the next."""
     driver_bytes: int | None = None
+    recent_peak_bytes: int | None = None
+    """The most allocated in about the last second."""
+    split_bytes: int = 0
+    """Cache that lies between live tensors, and so cannot be given back."""
+    parameter_bytes: int = 0
+    buffer_bytes: int = 0
+    gradient_bytes: int = 0
+    optimizer_bytes: int = 0
+    growth: Growth | None = None
+    budget: str | None = None
+    """How the cap was derived, if it is ours."""
 
     @property
     def cache_bytes(self) -> int:
@@ -32,13 +53,63 @@ class Allocator:
 
 
 @dataclass(frozen=True, slots=True)
+class Stage:
+    """One stage on one device. A job on no GPU has rows for `cpu`, with no peak."""
+
+    name: str
+    device: str
+    peak_allocated_bytes: int | None = None
+    at_most_bytes: int | None = None
+    """Set if the peak is only known to lie between the two."""
+    peak_step: int | None = None
+    count: int = 0
+    seconds: float = 0.0
+
+    @property
+    def exact(self) -> bool:
+        return self.peak_allocated_bytes is not None and self.at_most_bytes is None
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """A line of the job's code."""
+
+    file: str
+    line: int
+    function: str = ""
+    code: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Neighbour:
+    pid: int
+    used_bytes: int | None = None
+    name: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Oom:
+    """The state of one device when a request failed."""
+
+    cause: str
+    allocator: Allocator
+    free_bytes: int
+    others_bytes: int = 0
+    neighbours: tuple[Neighbour, ...] = ()
+    place: Place | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Event:
     kind: str
+    """`peak`, `mark` or `oom`."""
     time: float
     step: int | None = None
     stage: str | None = None
     device: str | None = None
     bytes: int | None = None
+    text: str | None = None
+    oom: Oom | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +120,42 @@ class Reading:
     device: str
     allocated_bytes: int
     reserved_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Pace:
+    """Rates leave out the first steps, which warm up."""
+
+    first_step_time: float
+    step_s: float | None = None
+    samples_per_s: float | None = None
+    tokens_per_s: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Stall:
+    since: float
+    place: Place | None = None
+    """The user's own innermost line on the main thread."""
+    innermost: Place | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class EvalWithGrad:
+    model: str
+    kept_bytes: int | None = None
+    """What one call left allocated."""
+    place: Place | None = None
+    device: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Ending:
+    time: float
+    error: str | None = None
+    """The uncaught exception."""
+    killed: bool = False
+    """The job vanished without a last word."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,3 +174,16 @@ class Job:
     trail: tuple[Reading, ...] = ()
     notes: tuple[str, ...] = ()
     """What the hook cannot see, and why."""
+    host: str = ""
+    command: tuple[str, ...] = ()
+    launch: str | None = None
+    """Shared by the processes that were launched together."""
+    stages: tuple[Stage, ...] = ()
+    pace: Pace | None = None
+    expandable_segments: bool = False
+    stall: Stall | None = None
+    eval_with_grad: EvalWithGrad | None = None
+    ending: Ending | None = None
+
+    def device(self, name: str | None) -> Allocator | None:
+        return next((device for device in self.devices if device.device == name), None)
