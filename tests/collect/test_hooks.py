@@ -9,8 +9,8 @@ import pytest
 
 from support.commands import MIB, eventually
 from tuiwatch import places
-from tuiwatch.collect import link
-from tuiwatch.model.job import Allocator, Job
+from tuiwatch.collect import departures, link, procfs
+from tuiwatch.model.job import Allocator, Ending, Job
 from tuiwatch.model.layers import Layer, Model
 from tuiwatch.wire.stream import message
 
@@ -22,7 +22,8 @@ OTHER_JOB = """
     import os, socket
     from tuiwatch import places
     listener = socket.socket(socket.AF_UNIX)
-    places.at_address(listener.bind, os.path.join(places.claim_socket_directory(places.socket_home()), "3-c.sock"))
+    directory = places.claim_socket_directory(places.socket_home())
+    places.at_address(listener.bind, os.path.join(directory, f"{os.getpid()}-c.sock"))
     listener.listen()
     pause()
     viewer = listener.accept()[0]
@@ -141,12 +142,55 @@ def test_a_message_larger_than_the_sockets_buffer_arrives(serve, watch, late):
     assert frame.process(ME).job == job
 
 
-def test_a_job_that_ends_is_dropped_and_its_socket_cleared(serve, watch):
+def test_a_hook_that_turns_itself_off_is_told_for_a_while_and_its_socket_cleared(serve, watch, monkeypatch):
     server, collector = serve(message(JOB)), watch()
     assert collector.sample().processes
     server.close()
+    (row,) = collector.sample().processes
+    assert row.job == JOB and row.rss_bytes and "turned itself off" in row.hook_error
+    monkeypatch.setattr(departures, "KEEP_S", 0)
     assert collector.sample().processes == ()
     collector.until(lambda frame: not os.path.exists(server.path))
+
+
+@pytest.mark.parametrize("uuid", [GPU_1, None])
+@pytest.mark.parametrize("reaped", [False, True])
+def test_a_killed_job_stays_for_a_while_with_its_last_state(node, watch, other_job, monkeypatch, uuid, reaped):
+    job, collector = other_job(with_devices(Allocator("cuda:0", uuid, 5))), watch()
+    node.set("gpu 1", "processes", f"{job.pid} C 100")
+    alive = collector.sample().process(job.pid)
+    job.process.kill()
+    os.waitid(os.P_PID, job.pid, os.WEXITED | (0 if reaped else os.WNOWAIT))
+    row = collector.sample().process(job.pid)
+    assert row.job.ending.killed and row.job.devices[0].allocated_bytes == 5
+    assert (row.user, row.command, placed(row)) == (alive.user, alive.command, [(1, None)])
+    assert (row.gpus, row.cpu_percent, row.rss_bytes, row.hook_error) == ((), None, None, None)
+    node.set("gpu 1", "processes", "")
+    assert collector.sample().processes == (row,)
+    monkeypatch.setattr(departures, "KEEP_S", 0)
+    assert collector.sample().processes == ()
+
+
+def test_a_job_that_ends_keeps_its_own_ending_until_its_pid_is_reused(watch, other_job, monkeypatch):
+    last = replace(JOB, ending=Ending(3.0, "ValueError"))
+    job, collector = other_job(last), watch()
+    collector.sample()
+    job.finish()
+    (row,) = collector.sample().processes
+    assert (row.job, row.hook_error, row.rss_bytes) == (last, None, None)
+    newcomer = procfs.stat(ME)._replace(start_ticks=1 << 60)
+    monkeypatch.setattr(procfs, "stat", lambda pid: newcomer)
+    assert collector.sample().processes == ()
+
+
+def test_only_the_latest_ended_jobs_are_kept(watch, other_job, monkeypatch):
+    monkeypatch.setattr(departures, "MOST_KEPT", 1)
+    collector = watch()
+    for _ in range(2):
+        job = other_job(JOB)
+        collector.until(lambda frame, pid=job.pid: frame.process(pid))
+        job.finish()
+        assert [row.pid for row in collector.sample().processes] == [job.pid]
 
 
 @pytest.mark.parametrize("name", ["1-a.sock", "2-b.sock"])
@@ -217,9 +261,9 @@ def test_a_broken_hook_is_tried_again(serve, watch, impatient):
 
 def test_a_job_from_another_namespace_is_not_taken_for_a_local_process(serve, watch, monkeypatch):
     monkeypatch.setattr(places, "peer", lambda link: (0, os.geteuid()))
-    serve(message(replace(JOB, pid=1)))
+    serve(message(replace(JOB, pid=1, command=("python", "train.py"))))
     (row,) = watch().sample().processes
-    assert (row.pid, row.command, row.user) == (1, (), None)
+    assert (row.pid, row.command, row.user) == (1, ("python", "train.py"), None)
 
 
 def placed(row):

@@ -8,8 +8,9 @@ from dataclasses import replace
 from tuiwatch.collect import join
 from tuiwatch.collect.device import GpuReading
 from tuiwatch.collect.driver import Session
-from tuiwatch.collect.hooks import Hooked, Hooks
+from tuiwatch.collect.hooks import Hooks
 from tuiwatch.collect.host import HostReader
+from tuiwatch.collect.link import Hooked
 from tuiwatch.collect.notes import notes
 from tuiwatch.collect.processes import Facts, ProcessTable
 from tuiwatch.model.frame import Frame, GpuUse, Host, Process
@@ -82,20 +83,28 @@ class Collector:
         self, uses: Mapping[int, tuple[GpuUse, ...]], hooked: Mapping[int, Hooked], gpus: Sequence[Gpu], deadline: float
     ) -> tuple[Process, ...]:
         pids = uses.keys() | hooked.keys()
-        local = pids - {pid for pid, hook in hooked.items() if hook.foreign}
+        local = pids - {pid for pid, hook in hooked.items() if hook.foreign or hook.gone}
         unnamed = [pid for pid, hook in hooked.items() if hook.job and join.lacks_uuids(hook.job)]
         table = self._table.read(local, deadline, always=hooked, environments=unnamed)
         indices = join.indices_by_uuid(gpus) if hooked else {}
         rows = {}
         for pid in sorted(pids):
-            facts, own = table.get(pid) or Facts(pid), uses.get(pid, ())
-            row = self._row(facts, own)
-            if hook := hooked.get(pid):
-                job = hook.job and join.join(hook.job, own, indices, facts.visible_devices)
-                row = replace(row, job=job, hook_error=hook.error)
-            rows[pid] = row
+            facts, hook = table.get(pid) or Facts(pid), hooked.get(pid)
+            row = self._row(facts, uses.get(pid, ()))
+            rows[pid] = self._with_job(row, facts, hook, indices) if hook else row
         self._rows = rows
         return tuple(rows.values())
+
+    def _with_job(self, row: Process, facts: Facts, hook: Hooked, indices: Mapping[str, int]) -> Process:
+        if hook.job is None:
+            return replace(row, hook_error=hook.error)
+        old = self._rows.get(row.pid) or Process(row.pid)
+        if hook.gone:
+            row = Process(row.pid, old.user, old.command or hook.job.command, started=old.started)
+        elif hook.job.command and not facts.command_read:
+            row = replace(row, command=hook.job.command)
+        job = join.join(hook.job, row.gpus, indices, facts.visible_devices)
+        return replace(row, job=join.placed_as(job, old.job) if job.ending else job, hook_error=hook.error)
 
     def _row(self, facts: Facts, uses: tuple[GpuUse, ...]) -> Process:
         """The earlier row itself if nothing has changed, which saves building it and lets drawing skip it."""

@@ -5,11 +5,10 @@ import select
 import stat
 import time
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from tuiwatch import places
-from tuiwatch.collect.link import FIRST_MESSAGE_S, Link
-from tuiwatch.model.job import Job
+from tuiwatch.collect.departures import Departures
+from tuiwatch.collect.link import FIRST_MESSAGE_S, Hooked, Link
 
 RETRY_S = 5.0
 
@@ -21,17 +20,11 @@ _Address = tuple[str, int]
 """A path and its inode: a socket that is bound again is another socket."""
 
 
-class Hooked(NamedTuple):
-    job: Job | None
-    error: str | None
-    foreign: bool
-    """The PID is the job's own word, from another namespace: here it may name an unrelated process."""
-
-
 class Hooks:
     def __init__(self) -> None:
         self._links: dict[_Address, Link] = {}
         self._present: set[_Address] = set()
+        self._departures = Departures()
         self._first_until: float | None = None
         self._first = True
 
@@ -61,10 +54,9 @@ class Hooks:
         found: dict[int, Hooked] = {}
         for link in sorted(self._links.values(), key=_worth):
             error = link.error()
-            # A forked child can keep a dead job's socket open.
-            if link.pid and (link.job or error) and not (error and _has_ended(link.peer_pid)):
+            if link.pid and (link.job or error):
                 found[link.pid] = Hooked(link.job, error, not link.peer_pid)
-        return found
+        return self._departures.read(found) | found
 
     def close(self) -> None:
         for link in self._links.values():
@@ -92,10 +84,17 @@ class Hooks:
         current = {link.pid: link for address, link in self._links.items() if address in self._present}
         for address, link in list(self._links.items()):
             successor = None if address in self._present or not link.pid else current.get(link.pid)
-            if successor:
+            if link.orphaned:
+                # Its last word may have come since this sample's reading.
+                link.drain()
+                self._departures.add(link)
+            elif successor:
                 successor.job = successor.job or link.job
-            if link.ended or successor:
-                self._links.pop(address).close()
+            elif link.ended:
+                self._departures.add(link)
+            else:
+                continue
+            self._links.pop(address).close()
 
 
 def _addresses() -> Iterator[_Address]:
@@ -127,11 +126,3 @@ def _readable(links: list[Link], timeout_s: float) -> list[Link]:
 
 def _worth(link: Link) -> tuple[bool, bool, float]:
     return link.job is not None, link.error() is None, link.changed_at
-
-
-def _has_ended(pid: int) -> bool:
-    try:
-        os.getpgid(pid)
-    except OSError as error:
-        return isinstance(error, ProcessLookupError)
-    return False

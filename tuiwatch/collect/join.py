@@ -38,6 +38,16 @@ def join(job: Job, uses: Sequence[GpuUse], indices: Mapping[str, int], visible_d
     return replace(job, devices=tuple(map(joined, job.devices)))
 
 
+def placed_as(job: Job, earlier: Job | None) -> Job:
+    """Devices that can no longer be joined keep the `gpu_index` that they had."""
+    known = {device.device: device.gpu_index for device in earlier.devices} if earlier else {}
+    devices = (
+        replace(device, gpu_index=known.get(device.device)) if device.gpu_index is None else device
+        for device in job.devices
+    )
+    return replace(job, devices=tuple(devices))
+
+
 def _by_ordinal(device: str, indices: Mapping[str, int], visible_devices: str | None) -> int | None:
     ordinal = _number(device.removeprefix("cuda:"))
     if ordinal is None or visible_devices is None:

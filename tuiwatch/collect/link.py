@@ -2,8 +2,10 @@
 
 import socket
 import time
+from typing import NamedTuple
 
 from tuiwatch import places
+from tuiwatch.collect import procfs
 from tuiwatch.model.job import Job
 from tuiwatch.wire.codec import WireError
 from tuiwatch.wire.stream import JobReader
@@ -18,11 +20,22 @@ _FLOOD_LINES = 2000
 _FLOOD_LONG_LINES = 16
 
 
+class Hooked(NamedTuple):
+    job: Job | None
+    error: str | None
+    foreign: bool
+    """The PID is the job's own word, from another namespace: here it may name an unrelated process."""
+    gone: bool = False
+    """The process is no more, and the job is its last state."""
+
+
 class Link:
     def __init__(self, connection: socket.socket, earlier: "Link | None" = None) -> None:
         """A link that takes over from `earlier` shows what that one showed, until it has news of its own."""
         self.connection: socket.socket | None = connection
         self.peer_pid = places.peer(connection)[0]
+        stat = procfs.stat(self.peer_pid) if self.peer_pid else None
+        self.start_ticks = stat.start_ticks if stat else None
         if earlier and earlier.peer_pid != self.peer_pid:
             earlier = None
         self.job: Job | None = earlier.job if earlier else None
@@ -37,6 +50,11 @@ class Link:
     @property
     def pid(self) -> int | None:
         return self.peer_pid or (self.job.pid if self.job else None)
+
+    @property
+    def orphaned(self) -> bool:
+        """The job has died. A forked child can keep its socket open."""
+        return bool(self.peer_pid) and procfs.fate(self.peer_pid, self.start_ticks) is not procfs.Fate.ALIVE
 
     @property
     def unheard(self) -> bool:

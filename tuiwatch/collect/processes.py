@@ -29,6 +29,8 @@ class Facts:
         self.cpu_percent: float | None = None
         self.rss_bytes: int | None = None
         self.command: tuple[str, ...] = ()
+        self.command_read = False
+        """Until then `command` is at best the name, in brackets."""
         self.visible_devices: str | None = None
         self.environment_read = False
         self.stat: procfs.Stat | None = None
@@ -54,7 +56,7 @@ class Facts:
 
     def read_command(self) -> None:
         if line := procfs.command_line(self.pid):
-            self.command = _arguments(line)
+            self.command, self.command_read = _arguments(line), True
 
     def read_environment(self) -> None:
         self.visible_devices = procfs.variable(self.pid, "CUDA_VISIBLE_DEVICES")

@@ -1,6 +1,7 @@
 """Reads /proc directly: psutil takes longer to import, and several times as long for each process."""
 
 import os
+from enum import Enum, auto
 from typing import NamedTuple
 
 ROOT = "/proc"
@@ -9,6 +10,7 @@ TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _LONGEST_COMMAND_BYTES = 1 << 16
 _LONGEST_ENVIRONMENT_BYTES = 1 << 20
+_PF_EXITING = 0x4
 
 
 class Stat(NamedTuple):
@@ -17,6 +19,15 @@ class Stat(NamedTuple):
     start_ticks: int
     """Since boot. With the PID, it identifies a process for good."""
     rss_bytes: int
+    dead: bool
+    """A zombie, or on its way there: giving back a GPU's memory can take the kernel seconds."""
+
+
+class Fate(Enum):
+    ALIVE = auto()
+    GONE = auto()
+    REUSED = auto()
+    """Gone, and a live process has its PID."""
 
 
 def read(path: str, limit: int = 4096) -> bytes:
@@ -38,7 +49,22 @@ def stat(pid: int) -> Stat | None:
     if len(fields) < 22:
         return None
     cpu_ticks = int(fields[11]) + int(fields[12])
-    return Stat(head.partition(b"(")[2], cpu_ticks, int(fields[19]), int(fields[21]) * _PAGE_BYTES)
+    dead = fields[0] in (b"Z", b"X") or bool(int(fields[6]) & _PF_EXITING)
+    return Stat(head.partition(b"(")[2], cpu_ticks, int(fields[19]), int(fields[21]) * _PAGE_BYTES, dead)
+
+
+def fate(pid: int, start_ticks: int | None) -> Fate:
+    """What has become of the process that had this PID and start."""
+    if now := stat(pid):
+        if now.dead:
+            return Fate.GONE
+        return Fate.ALIVE if start_ticks in (None, now.start_ticks) else Fate.REUSED
+    # /proc may be hidden, or we may be out of descriptors.
+    try:
+        os.getpgid(pid)
+    except OSError as error:
+        return Fate.GONE if isinstance(error, ProcessLookupError) else Fate.ALIVE
+    return Fate.ALIVE
 
 
 def owner(pid: int) -> int | None:
