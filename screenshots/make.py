@@ -102,6 +102,7 @@ SCENES = [
     Scene("overview", training, (80, 24)),
     Scene("wide", training, (160, 50)),
     Scene("job", training, (120, 40), keys=("enter",)),
+    Scene("peaks", training, (100, 30), keys=("p",)),
     Scene("light", training, (100, 30), theme=LIGHT),
     Scene("titanx4", titanx4, (80, 24)),
     Scene("layers", large_model, (80, 24), keys=("l",)),

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support.commands import GIB, MIB
 from tuiwatch.model.frame import Frame, GpuUse, Host, Process
 from tuiwatch.model.gpu import Driver, Gpu
-from tuiwatch.model.job import Allocator, Event, Job
+from tuiwatch.model.job import Allocator, Event, Job, Neighbour, Oom, Place, Stage
 from tuiwatch.model.layers import Layer, Model
 
 _AWKWARD = [
@@ -81,7 +81,17 @@ def job(**fields):
     layers = tuple(Layer(f"blocks.{n}", "Block", 1000, 1000, {"cuda:0": 4 * MIB}, ("float32",)) for n in range(4))
     events = (Event("peak", NOW, 2000, "eval", "cuda:0", 3 * GIB),)
     plain = {"devices": (allocator(),), "models": (Model("Net", layers),), "events": events}
-    return Job(100, NOW - 60, NOW, **(plain | fields))
+    return Job(**({"pid": 100, "started": NOW - 60, "time": NOW} | plain | fields))
+
+
+def stages(**peaks):
+    return tuple(Stage(name, "cuda:0", peak, None, 2000, 40, 2.0) for name, peak in peaks.items())
+
+
+def oom(cause="full", stage="forward", time=NOW - 9, request=4 * GIB, **held):
+    place = Place("/home/ml/train.py", 42, "main", "logits = model(batch)")
+    facts = Oom(cause, allocator(**held), GIB, 20 * GIB, (Neighbour(77, 20 * GIB, "vllm"),), place)
+    return Event("oom", time, 2001, stage, "cuda:0", request, oom=facts)
 
 
 def frame(gpus=None, processes=(), time=NOW, **fields):

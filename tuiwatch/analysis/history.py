@@ -23,6 +23,7 @@ class GpuPoint(NamedTuple):
 class MemoryPoint(NamedTuple):
     time: float
     allocated_bytes: int | None
+    """The recent peak where it is known, since a sample may fall anywhere in a step."""
     reserved_bytes: int | None
     driver_bytes: int | None
 
@@ -42,10 +43,13 @@ class History:
             self._gpus.setdefault(gpu.index, deque(maxlen=LENGTH)).append(GpuPoint(frame.time, *readings))
         memory = {}
         for process in frame.processes:
-            for device, point in _points(process, frame.time):
+            ending = process.job.ending if process.job else None
+            for device, point in _points(process, min(frame.time, ending.time) if ending else frame.time):
                 key = (process.pid, process.started, device)
-                series = memory[key] = self._memory.get(key) or _backlog(process, device, frame.time)
-                series.append(point)
+                series = memory[key] = self._memory.get(key) or _backlog(process, device, point.time)
+                # An ended job's graph stands still.
+                if not (ending and series and series[-1].time >= point.time):
+                    series.append(point)
         self._memory = memory
 
     def copy(self) -> "History":
@@ -69,7 +73,8 @@ def _newest(series: deque[T] | None, count: int) -> list[T]:
 def _points(process: Process, now: float) -> Iterator[tuple[str | None, MemoryPoint]]:
     if process.job and process.job.devices:
         for device in process.job.devices:
-            yield device.device, MemoryPoint(now, device.allocated_bytes, device.reserved_bytes, device.driver_bytes)
+            high = max(device.allocated_bytes, device.recent_peak_bytes or 0)
+            yield device.device, MemoryPoint(now, high, device.reserved_bytes, device.driver_bytes)
     else:
         yield None, MemoryPoint(now, None, None, process.used_bytes if process.gpus else process.rss_bytes)
 

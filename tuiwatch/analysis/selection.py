@@ -41,6 +41,7 @@ class Selection:
         return replace(
             job,
             devices=tuple(each for each in job.devices if each.device not in hidden),
+            stages=tuple(stage for stage in job.stages if stage.device not in hidden),
             events=tuple(event for event in job.events if event.device not in hidden),
             trail=tuple(reading for reading in job.trail if reading.device not in hidden),
         )

@@ -2,9 +2,13 @@
 
 from typing import Any
 
+from tuiwatch.analysis.breakdown import breakdown
+from tuiwatch.analysis.findings import Finding, findings
+from tuiwatch.analysis.ooms import oom_advice, outcome
+from tuiwatch.analysis.summary import Rank, Summary, extremes
 from tuiwatch.model.frame import Frame, Process
 from tuiwatch.model.gpu import Gpu
-from tuiwatch.model.job import Allocator, Event, Job
+from tuiwatch.model.job import Allocator, Event, Job, Stage
 from tuiwatch.model.layers import Model
 
 SCHEMA = 1
@@ -24,7 +28,7 @@ def snapshot_document(frame: Frame) -> Document:
         "driver": fields(frame.driver, "version cuda error"),
         "gpus": [_gpu(gpu) for gpu in frame.gpus],
         "processes": [_process(process) for process in frame.processes],
-        "findings": [],
+        "findings": [finding_document(finding) for finding in findings(frame)],
         "notes": list(frame.notes),
     }
 
@@ -54,22 +58,68 @@ def job_document(job: Job) -> Document:
         "version": job.torch_version,
         **fields(job, "stage step"),
         "devices": [_device(device) for device in job.devices],
-        "stages": [],
-        "events": [event_document(event) for event in job.events],
+        "stages": [stage_document(stage) for stage in job.stages],
+        "events": [event_document(job, event) for event in job.events],
         "models": [model_document(model) for model in job.models],
         "notes": list(job.notes),
+        "pace": job.pace and fields(job.pace, "first_step_time step_s samples_per_s tokens_per_s"),
+        "ending": job.ending and fields(job.ending, "time error killed"),
     }
 
 
 def _device(device: Allocator) -> Document:
     return {
         **fields(device, "device gpu_index allocated_bytes reserved_bytes peak_allocated_bytes peak_reserved_bytes"),
-        **fields(device, "cap_bytes retries ooms"),
+        **fields(device, "cap_bytes budget retries ooms"),
+        "breakdown": breakdown(device)._asdict(),
     }
 
 
-def event_document(event: Event) -> Document:
-    return fields(event, "kind time step stage device bytes")
+def stage_document(stage: Stage) -> Document:
+    return fields(stage, "name device peak_allocated_bytes exact at_most_bytes peak_step count seconds")
+
+
+def event_document(job: Job, event: Event) -> Document:
+    document = {**fields(event, "kind time step stage device bytes text"), "cause": None}
+    if oom := event.oom:
+        document |= {
+            **fields(oom, "cause free_bytes others_bytes"),
+            **fields(oom.allocator, "allocated_bytes reserved_bytes cap_bytes total_bytes"),
+            "breakdown": breakdown(oom.allocator)._asdict(),
+            "neighbours": [fields(each, "pid name used_bytes") for each in oom.neighbours],
+            "place": oom.place and fields(oom.place, "file line function code"),
+            "outcome": outcome(job, event),
+            "advice": oom_advice(job, event),
+        }
+    return document
+
+
+def finding_document(finding: Finding) -> Document:
+    return {**fields(finding, "kind pid"), "gpus": list(finding.gpus), **fields(finding, "message advice")}
+
+
+def report_document(summary: Summary) -> Document:
+    def span(name: str) -> Document:
+        least, most = extremes(getattr(rank, name) for rank in summary.ranks)
+        return {"min": least, "max": most}
+
+    return {
+        "schema": SCHEMA,
+        "ranks": [_rank(rank) for rank in summary.ranks],
+        **{name: span(name) for name in ("peak_used_bytes", "peak_allocated_bytes")},
+        "samples_per_s": summary.samples_per_s,
+        "metrics": dict(summary.metrics),
+        "findings": [finding_document(finding) for finding in summary.findings],
+    }
+
+
+def _rank(rank: Rank) -> Document:
+    return {
+        **fields(rank.job, "rank host pid started time"),
+        "command": list(rank.job.command),
+        **fields(rank, "state peak_used_bytes peak_allocated_bytes samples_per_s"),
+        **job_document(rank.job),
+    }
 
 
 def model_document(model: Model) -> Document:

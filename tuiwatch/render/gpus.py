@@ -75,7 +75,7 @@ def _any_fan(gpus: Sequence[Gpu]) -> bool:
 def _cache_by_gpu(frame: Frame) -> dict[int | None, int]:
     cache: dict[int | None, int] = {}
     for process in frame.processes:
-        for device in process.job.devices if process.job else ():
+        for device in process.job.devices if process.job and not process.job.ending else ():
             cache[device.gpu_index] = cache.get(device.gpu_index, 0) + device.cache_bytes
     return cache
 

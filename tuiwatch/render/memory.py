@@ -17,6 +17,7 @@ _RESERVED = ("─", "blue")
 _DRIVER = ("╌", "green")
 _CAP = ("━", "red")
 _MARKER_STYLE = "bold yellow"
+_EVENT_STYLES = {"oom": "bold red", "mark": "magenta"}
 
 
 def counters_table(job: Job, width: int) -> list[Row]:
@@ -38,13 +39,19 @@ def counters_table(job: Job, width: int) -> list[Row]:
 def events_table(events: Sequence[Event], width: int) -> list[Row]:
     columns: list[Column[Event]] = [
         Column("Time", lambda event: clock(event.time), left=True),
-        Column("Event", lambda event: (clean(event.kind), "yellow"), left=True),
+        Column("Event", lambda event: (clean(event.kind), _EVENT_STYLES.get(event.kind, "yellow")), left=True),
         Column("Device", lambda event: clean(event.device or "-"), left=True),
         Column("MiB", lambda event: "-" if event.bytes is None else mib(event.bytes)),
         Column("Stage", lambda event: (clean(event.stage or "-"), "magenta"), left=True, most=20),
         Column("Step", lambda event: "-" if event.step is None else str(event.step)),
     ]
+    if any(map(_note, events)):
+        columns.append(Column("Note", _note, left=True, least=12))
     return table(columns, events, width)
+
+
+def _note(event: Event) -> str:
+    return clean(event.oom.cause if event.oom else event.text or "")
 
 
 def device_name(device: Allocator) -> str:
@@ -59,9 +66,9 @@ def memory_pane(process: Process, device: Allocator | None, history: History, wi
         title, now = ("GPU memory", process.used_bytes) if process.gpus else ("RSS", process.rss_bytes)
         heading = rule(f"{title} of PID {process.pid}", width, row(size(now)))
         return [heading, *_plain_graph(points, width, height - 1)]
-    legend = flow(_legend(device, short_size if width < 80 else size), width)[: max(0, min(2, height - 4))]
+    legend = flow(_legend(device, short_size if width < 80 else size), width)[: max(0, min(2, height - 7))]
     cap = [_cap_row(device, device.cap_bytes, width)] if device.cap_bytes is not None else []
-    events = [event for event in process.job.events if event.device == device.device and event.bytes]
+    events = [event for event in process.job.events if event.device in (device.device, None)]
     graph = _graph(points, events, width, height - 1 - len(legend) - len(cap))
     return [rule(f"Memory, {device_name(device)}", width, span), *cap, *graph, *legend]
 
@@ -92,8 +99,9 @@ def _framed(plot: Plot) -> list[Row]:
 
 
 def _graph(points: Sequence[MemoryPoint], events: Sequence[Event], width: int, height: int) -> list[Row]:
-    placed = _place(points, events)
-    sizes = [max(point.reserved_bytes or 0, point.driver_bytes or 0) for point in points]
+    peaks = [event for event in events if event.kind == "peak" and event.bytes]
+    placed = _place(points, peaks)
+    sizes = [max(point.allocated_bytes or 0, point.reserved_bytes or 0, point.driver_bytes or 0) for point in points]
     peak = max([0, *(event.bytes or 0 for event in placed.values())])
     # The top row is kept free for the highest marker.
     plot = Plot(width - AXIS_WIDTH, height, max([peak, *sizes]) * height / max(1, height - 1))
@@ -110,11 +118,18 @@ def _graph(points: Sequence[MemoryPoint], events: Sequence[Event], width: int, h
         value = (event.bytes if event else point.allocated_bytes) or 0
         plot.column(x, value, "yellow" if event else _ALLOCATED[1])
         taken.update((x, y) for y in range(plot.level(value) + 1) if event)
+    for place in _place(points, [event for event in events if event.kind == "mark"]):
+        plot.put(start + place, plot.height - 1, ("▾", _EVENT_STYLES["mark"]))
+    ooms = sorted(_place(points, [event for event in events if event.kind == "oom"]), reverse=True)
+    for place in ooms:
+        taken.discard((start + place, plot.height - 1))
+        _write(plot, start + place, plot.height - 1, "×", "OOM", _EVENT_STYLES["oom"], taken)
     for place, event in sorted(placed.items(), reverse=True):
         if place + 1 not in placed:  # of a run of rising peaks, the last says it all
-            _mark(plot, start + place, event, taken)
-    if events and not placed:
-        plot.write(0, plot.height - 1, f"◀ {_label(events[-1])}", _MARKER_STYLE)
+            y = min(plot.level(event.bytes or 0) + 1, plot.height - 1)
+            _write(plot, start + place, y, "▼", _label(event), _MARKER_STYLE, taken)
+    if peaks and not placed:
+        _write(plot, 0, plot.height - 1, "◀", _label(peaks[-1]), _MARKER_STYLE, taken)
     return _framed(plot)
 
 
@@ -135,13 +150,11 @@ def _label(event: Event) -> str:
     return f"{stage[:20]} {short_size(event.bytes)}" + ("" if event.step is None else f", step {event.step}")
 
 
-def _mark(plot: Plot, x: int, event: Event, taken: set[tuple[int, int]]) -> None:
+def _write(plot: Plot, x: int, y: int, marker: str, label: str, style: str, taken: set[tuple[int, int]]) -> None:
     """A marker over its column, and a label on the side where no later one stands."""
-    y = min(plot.level(event.bytes or 0) + 1, plot.height - 1)
-    label = _label(event)
-    for first, text in ((x, f"▼ {label} "), (x - len(label) - 2, f" {label} ▼"), (x, "▼")):
+    for first, text in ((x, f"{marker} {label} "), (x - len(label) - 2, f" {label} {marker}"), (x, marker)):
         spots = {(first + offset, y) for offset in range(len(text))}
         if first >= 0 and first + len(text) <= plot.width and not spots & taken:
-            plot.write(first, y, text, _MARKER_STYLE)
+            plot.write(first, y, text, style)
             taken |= spots
             return

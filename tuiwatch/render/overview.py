@@ -2,13 +2,17 @@
 
 from collections.abc import Sequence
 
+from tuiwatch.analysis.findings import findings
 from tuiwatch.analysis.history import History
 from tuiwatch.model.frame import Frame, Process
 from tuiwatch.model.gpu import Gpu
+from tuiwatch.render.breakdown import breakdown_pane, breakdown_rows
+from tuiwatch.render.findings import findings_foot
 from tuiwatch.render.gpus import gpu_pane, gpu_table
 from tuiwatch.render.layers import layers_pane
 from tuiwatch.render.memory import counters_table, memory_pane
 from tuiwatch.render.notices import driver_notice, notices
+from tuiwatch.render.peaks import stages_corner
 from tuiwatch.render.processes import hook_hint, hook_notes, listed, process_facts, process_table
 from tuiwatch.render.text import BESIDE_GAP, BLANK, Row, beside, clean, exactly, fit, restyle, row, rule, wrap
 from tuiwatch.render.view import View, selected, selected_device
@@ -21,6 +25,8 @@ def overview(frame: Frame, history: History, view: View, width: int, height: int
     processes = listed(frame, view.sort, view.search)
     chosen = selected(frame, processes, view)
     foot = notices(frame, width, most=max(1, height // 8)) if height >= 8 else []
+    pid = chosen.pid if isinstance(chosen, Process) else None
+    foot = findings_foot(findings(frame), pid, width, height // 7) + foot
     height -= len(foot)
     wide = width >= _WIDE and isinstance(chosen, Process)
     left_width = max(80, (width - BESIDE_GAP) * 11 // 20) if wide else width
@@ -121,6 +127,16 @@ def _process_list(
 
 def _lower_panes(frame: Frame, process: Process, history: History, view: View, width: int, height: int) -> list[Row]:
     device = selected_device(process, view)
+    parts = breakdown_rows(device, width, compact=True) if device and device.reserved_bytes else []
+    parts = parts if height - len(parts) >= 5 else []
+    height -= len(parts)
+    return exactly(_graph_and_layers(frame, process, history, view, width, height), height) + parts
+
+
+def _graph_and_layers(
+    frame: Frame, process: Process, history: History, view: View, width: int, height: int
+) -> list[Row]:
+    device = selected_device(process, view)
     if width < 70:
         return memory_pane(process, device, history, width, height)
     left = (width - BESIDE_GAP) * 13 // 25
@@ -150,6 +166,12 @@ def _side_panes(
     if process.job and process.job.devices:
         counters = counters_table(process.job, width)[: height // 5]
         rows += [rule("Allocator", width, row(("MiB", "dim"))), *counters, *gap]
+    device = selected_device(process, view)
+    if device and device.reserved_bytes and height - len(rows) >= 14:
+        rows += [*breakdown_pane(device, width), *gap]
+    if process.job:
+        stages = stages_corner(process.job, device.device if device else None, width, (height - len(rows)) // 3 + 1)
+        rows += [*stages, *gap] if stages else []
     below = [*gap, *_layers(process, width, (height - len(rows)) // 2)] if with_layers else []
-    graph = memory_pane(process, selected_device(process, view), history, width, height - len(rows) - len(below))
+    graph = memory_pane(process, device, history, width, height - len(rows) - len(below))
     return rows + graph + below

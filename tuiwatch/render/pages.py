@@ -1,11 +1,16 @@
 """The pages that open from the overview, each as long as it needs to be."""
 
+from collections.abc import Sequence
+
+from tuiwatch.analysis.findings import Finding
 from tuiwatch.analysis.history import History
 from tuiwatch.model.frame import Frame, Process
 from tuiwatch.model.job import Job
+from tuiwatch.render.breakdown import breakdown_pane
+from tuiwatch.render.findings import findings_pane
 from tuiwatch.render.layers import layer_map
-from tuiwatch.render.memory import counters_table, events_table, memory_pane
-from tuiwatch.render.processes import hook_hint, process_facts
+from tuiwatch.render.memory import counters_table, memory_pane
+from tuiwatch.render.processes import budgets, hook_hint, process_facts
 from tuiwatch.render.text import BLANK, Row, row, rule, wrap
 
 _MIB = row(("MiB", "dim"))
@@ -19,7 +24,8 @@ KEYS = (
     ("Enter", "open the GPU or process"),
     ("Esc", "go back, or clear the filter"),
     ("l", "layer map"),
-    ("p", "peaks"),
+    ("p", "the stage that peaks, OOMs and events"),
+    ("f", "all findings"),
     ("/", "filter by PID, user or command"),
     (", .", "sort by the previous or next column"),
     ("Space", "pause"),
@@ -29,6 +35,7 @@ _TERMS = (
     ("Driver", "what nvidia-smi shows: reserved, plus the CUDA context and libraries"),
     ("Tensors", "allocated by PyTorch now; Peak is the most ever, between samples too"),
     ("Reserved", "allocated, plus PyTorch's cache (□ in a GPU's bar)"),
+    ("▼ × ▾", "in a graph: a new peak, an OOM, a mark"),
     ("N/A", "unknown, which is not 0"),
 )
 
@@ -42,24 +49,22 @@ def help_page(width: int) -> list[Row]:
     return rows
 
 
-def process_page(frame: Frame, process: Process, history: History, width: int, graph_height: int) -> list[Row]:
+def process_page(
+    frame: Frame, process: Process, history: History, width: int, graph_height: int, found: Sequence[Finding] = ()
+) -> list[Row]:
     job = process.job
     rows = [rule(f"PID {process.pid}", width), *process_facts(process, frame.time, width)]
+    rows += findings_pane([each for each in found if each.pid == process.pid], width, with_pid=False)
     if job is None or not job.devices:
         rows += memory_pane(process, None, history, width, graph_height) if graph_height else []
         return rows + (layer_map(job.models, width) if job else [BLANK, *hook_hint(width)])
-    rows += [rule("Allocator", width, _MIB), *counters_table(job, width)]
+    rows += [rule("Allocator", width, _MIB), *counters_table(job, width), *budgets(job, width)]
     for device in job.devices if graph_height else ():
         if device.peak_reserved_bytes:
+            rows += breakdown_pane(device, width)
             rows += memory_pane(process, device, history, width, graph_height)
     return rows + layer_map(job.models, width)
 
 
 def layers_page(job: Job, width: int) -> list[Row]:
     return layer_map(job.models, width) or [rule("Layers", width), row(("No model is watched yet.", "dim"))]
-
-
-def peaks_page(job: Job, width: int, most_events: int | None = None) -> list[Row]:
-    events = job.events[::-1][:most_events]
-    body = events_table(events, width) if events else [row(("No peak on a GPU yet.", "dim"))]
-    return [rule("Peaks, newest first", width), *body]

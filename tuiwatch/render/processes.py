@@ -3,10 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tuiwatch.analysis.summary import state_of
 from tuiwatch.model.frame import Frame, Process
+from tuiwatch.model.job import Job
 from tuiwatch.render.table import Cell, Column, table
 from tuiwatch.render.text import Row, clean, flow, labelled, row, wrap
-from tuiwatch.render.words import command_line, known, ranges, short_command
+from tuiwatch.render.words import clock, command_line, ending_words, known, ranges, short_command
 from tuiwatch.units import UNKNOWN, duration, mib, short_size, size
 
 SORTS: dict[str, Callable[[Process], Any]] = {
@@ -25,11 +27,11 @@ DEFAULT_SORT = "Driver"
 
 
 def listed(frame: Frame, sort: str = DEFAULT_SORT, search: str = "") -> list[Process]:
-    """The processes whose PID, user or command holds every word of `search`, in order."""
+    """The processes whose PID, user or command holds every word of `search`, in order, ended ones last."""
     processes: Sequence[Process] = frame.processes
     if words := search.casefold().split():
         processes = [each for each in processes if all(word in _searched(each) for word in words)]
-    return sorted(processes, key=SORTS[sort])
+    return sorted(processes, key=lambda process: (bool(process.job and process.job.ending), SORTS[sort](process)))
 
 
 def _searched(process: Process) -> str:
@@ -45,6 +47,7 @@ def _kind(process: Process) -> str:
 
 
 def _age(process: Process, now: float) -> str:
+    now = process.job.ending.time if process.job and process.job.ending else now
     return UNKNOWN if process.started is None else duration(max(0, int(now - process.started)))
 
 
@@ -55,6 +58,9 @@ def _counter(process: Process, name: str, style: str) -> Cell:
 
 
 def _stage(process: Process) -> Cell:
+    if process.job and process.job.ending:
+        state = state_of(process.job.ending)
+        return state.ljust(9), "dim" if state == "ended" else "bold red"
     if process.hook_error:
         return "no data".ljust(9), "red"
     return (
@@ -101,15 +107,32 @@ def process_facts(process: Process, now: float, width: int) -> list[Row]:
         labelled("CPU", known(process.cpu_percent, "%")),
         labelled("RSS", size(process.rss_bytes)),
     ]
-    if job:
-        shown = (("rank", job.rank), ("step", job.step), ("stage", job.stage), ("torch", job.torch_version))
-        facts += [labelled(label, value) for label, value in shown if value is not None]
+    facts += job_facts(job) if job else []
     uses = [
         labelled(f"GPU {use.index}", f"{mib(use.used_bytes)} MiB, SM {known(use.sm_percent, '%')}, type {use.kind}")
         for use in process.gpus
     ]
     command = wrap(command_line(process)[:4000], width, lead=("$ ", "dim"))
+    if job and (ending := job.ending):
+        style = "red" if ending.killed or ending.error else "dim"
+        command += wrap(f"At {clock(ending.time)} it {ending_words(ending)}", width, style)
     return [*command, *flow(facts, width), *flow(uses, width, "   "), *hook_notes(process, width)]
+
+
+def job_facts(job: Job) -> list[Row]:
+    shown: list[tuple[str, object]] = [("rank", job.rank), ("step", job.step), ("stage", job.stage)]
+    if pace := job.pace:
+        rates = (("samples/s", pace.samples_per_s), ("tokens/s", pace.tokens_per_s))
+        shown.append(("step time", None if pace.step_s is None else duration(pace.step_s)))
+        shown += [(label, f"{rate:,.1f}") for label, rate in rates if rate is not None]
+        shown.append(("first step after", duration(pace.first_step_time - job.started)))
+    shown.append(("torch", job.torch_version))
+    return [labelled(label, value) for label, value in shown if value is not None]
+
+
+def budgets(job: Job, width: int) -> list[Row]:
+    told = (device.budget for device in job.devices if device.budget)
+    return [spans for budget in told for spans in wrap(budget, width, lead=("Budget ", "dim"))]
 
 
 def hook_notes(process: Process, width: int) -> list[Row]:
@@ -121,7 +144,9 @@ def hook_notes(process: Process, width: int) -> list[Row]:
 
 def hook_hint(width: int) -> list[Row]:
     return [
-        *wrap("To see inside, add to its script:", width, "dim"),
+        *wrap("To see inside, start it with", width, "dim"),
+        row(("  tuiwatch run COMMAND", "cyan")),
+        *wrap("or add to its script:", width, "dim"),
         row(("  import tuiwatch", "cyan")),
         row(("  tuiwatch.watch(model, optimizer)", "cyan")),
     ]

@@ -1,11 +1,14 @@
 """A whole screen: the title, the open page, and the line of keys."""
 
+from tuiwatch.analysis.findings import findings
 from tuiwatch.analysis.history import History
 from tuiwatch.model.frame import Frame, Process
 from tuiwatch.model.gpu import Gpu
+from tuiwatch.render.findings import findings_page
 from tuiwatch.render.gpus import gpu_pane, title_row
 from tuiwatch.render.overview import overview
-from tuiwatch.render.pages import help_page, layers_page, peaks_page, process_page
+from tuiwatch.render.pages import help_page, layers_page, process_page
+from tuiwatch.render.peaks import peaks_page
 from tuiwatch.render.processes import hook_hint, hook_notes
 from tuiwatch.render.text import BLANK, Row, clean, crop_start, exactly, flow, row, row_width, rule, spread
 from tuiwatch.render.view import View, selected
@@ -18,10 +21,11 @@ _OVERVIEW_KEYS = (
     "p peaks",
     "s snapshot",
     "/ filter",
+    "f findings",
     ", . sort",
     "space pause",
 )
-_PAGE_KEYS = ("q quit", "esc back", "↑↓ scroll", "l layers", "p peaks", "s snapshot", "? help")
+_PAGE_KEYS = ("q quit", "esc back", "↑↓ scroll", "l layers", "p peaks", "f findings", "s snapshot", "? help")
 
 
 def screen(frame: Frame, history: History, view: View, width: int, height: int) -> tuple[list[Row], int]:
@@ -40,13 +44,15 @@ def screen(frame: Frame, history: History, view: View, width: int, height: int) 
 def _page(frame: Frame, history: History, view: View, width: int, height: int) -> list[Row]:
     if view.page == "help":
         return help_page(width)
+    if view.page == "findings":
+        return findings_page(findings(frame), width)
     chosen = selected(frame, frame.processes, view)
     if isinstance(chosen, Gpu):
         return gpu_pane(chosen, history, width, height, details=True)
     if chosen is None:
         return [BLANK, row((f" PID {view.pid} has ended." if view.pid else " That GPU has gone.", "yellow"))]
     if view.page == "details":
-        return process_page(frame, chosen, history, width, max(10, height * 2 // 5))
+        return process_page(frame, chosen, history, width, max(10, height * 2 // 5), findings(frame))
     if chosen.job is None:
         return _unhooked(chosen, width)
     return layers_page(chosen.job, width) if view.page == "layers" else peaks_page(chosen.job, width)

@@ -1,17 +1,21 @@
 """A frame as plain text, fit to paste into a bug report."""
 
 from tuiwatch import __version__
+from tuiwatch.analysis.findings import findings
 from tuiwatch.analysis.history import History
 from tuiwatch.model.frame import Frame
+from tuiwatch.render.findings import findings_pane
 from tuiwatch.render.gpus import details_table, driver_facts, gpu_facts, gpu_table, host_facts
 from tuiwatch.render.notices import driver_notice, notices
-from tuiwatch.render.pages import peaks_page, process_page
+from tuiwatch.render.pages import process_page
+from tuiwatch.render.peaks import peaks_page
 from tuiwatch.render.processes import listed, process_facts, process_table
 from tuiwatch.render.text import BLANK, Row, clean, flow, plain_text, row, rule, wrap
 from tuiwatch.render.words import date, ranges
 
 _GRAPH_HEIGHT = 9
 _MOST_EVENTS = 12
+_MOST_OOMS = 3
 
 
 def snapshot_text(frame: Frame, history: History | None = None, width: int = 80, ascii_only: bool = False) -> str:
@@ -22,12 +26,15 @@ def snapshot_text(frame: Frame, history: History | None = None, width: int = 80,
     processes = listed(frame)
     rows += [BLANK, rule("Processes", width, row("MiB"))]
     rows += process_table(processes, frame.time, width) if processes else [row("No process is using a GPU.")]
+    if found := findings(frame):
+        rows += [BLANK, *findings_pane(found, width)]
     if said := notices(frame, width):
         rows += [BLANK, *said]
     for process in processes:
         if process.job:
             rows += [BLANK, *process_page(frame, process, history, width, _GRAPH_HEIGHT if process.job.devices else 0)]
-            rows += peaks_page(process.job, width, _MOST_EVENTS) if process.job.events else []
+            if process.job.events or process.job.stages:
+                rows += [BLANK, *peaks_page(process.job, width, _MOST_EVENTS, _MOST_OOMS)]
         elif process.hook_error or len(process.gpus) > 1:
             rows += [BLANK, rule(f"PID {process.pid}", width), *process_facts(process, frame.time, width)]
     return plain_text(rows, width, ascii_only)

@@ -9,7 +9,7 @@ from tuiwatch.model.gpu import Gpu
 from tuiwatch.model.job import Allocator
 from tuiwatch.render.processes import DEFAULT_SORT
 
-Page = Literal["overview", "details", "layers", "peaks", "help"]
+Page = Literal["overview", "details", "layers", "peaks", "findings", "help"]
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,8 @@ import time
 from collections.abc import Iterable
 
 from tuiwatch.model.frame import Process
-from tuiwatch.render.text import clean
+from tuiwatch.model.job import Ending
+from tuiwatch.render.text import clean, crop
 from tuiwatch.units import UNKNOWN
 
 _PLAIN_ARGUMENT = re.compile(r"[^\s'\"]+")
@@ -34,6 +35,12 @@ def clock(seconds: float, pattern: str = "%H:%M:%S") -> str:
 
 def date(seconds: float) -> str:
     return clock(seconds, "%Y-%m-%d %H:%M:%S %Z")
+
+
+def ending_words(ending: Ending) -> str:
+    if ending.killed:
+        return "ended without a last word (killed?)."
+    return f"failed: {crop(clean(ending.error[:1000]), 240)}" if ending.error else "ended with no uncaught error."
 
 
 def ranges(numbers: Iterable[int]) -> str:

@@ -27,6 +27,8 @@ def navigate(view: View, key: str, frame: Frame, page_rows: int) -> View:
     }
     if key in ("?", "h"):
         return _open(view, "help")
+    if key == "f":
+        return _open(view, "findings")
     if key == "escape":
         return replace(view, search="") if view.page == "overview" else _open(view, "overview")
     if key in moves and view.page != "overview":
@@ -38,7 +40,8 @@ def navigate(view: View, key: str, frame: Frame, page_rows: int) -> View:
         return replace(view, sort=sorts[(sorts.index(view.sort) + (1 if key == "." else -1)) % len(sorts)])
 
     processes = listed(frame, view.sort, view.search)
-    chosen = selected(frame, processes, replace(view, page="overview") if view.page == "help" else view)
+    general = view.page in ("help", "findings")
+    chosen = selected(frame, processes, replace(view, page="overview") if general else view)
     if chosen is None:
         return view
     if key in moves:

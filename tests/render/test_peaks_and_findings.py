@@ -1,0 +1,115 @@
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+
+from support.commands import GIB, MIB
+from support.frames import NOW, allocator, frame, gpu, job, oom, process, stages, values
+from tuiwatch.analysis.history import History
+from tuiwatch.analysis.peaks import verdicts
+from tuiwatch.analysis.selection import Selection
+from tuiwatch.analysis.summary import Rank, Summary
+from tuiwatch.model.job import Ending, Event, Growth, Job, Pace, Reading, Stage
+from tuiwatch.render.breakdown import breakdown_rows
+from tuiwatch.render.document import snapshot_document
+from tuiwatch.render.report import report_text
+from tuiwatch.render.screen import screen
+from tuiwatch.render.snapshot import snapshot_text
+from tuiwatch.render.text import plain_text
+from tuiwatch.render.view import View
+from tuiwatch.tui.keys import navigate
+
+STAGES = stages(backward=GIB, eval=3 * GIB)
+
+
+def shown(*processes, width=80, height=24, **view):
+    now = frame(processes=processes)
+    return plain_text(screen(now, History(now), View(**view), width, height)[0], width)
+
+
+@pytest.mark.parametrize(
+    ("rows", "sentence"),
+    [
+        (STAGES, "eval sets the peak on cuda:0: 3.00 GiB at step 2000, 3.0 times backward's."),
+        (stages(epoch=3 * GIB, eval=3 * GIB), "eval sets the peak"),
+        (stages(forward=GIB), "lies outside every stage"),
+        ((Stage("forward", "cuda:0", GIB, 3 * GIB),), "perhaps in forward"),
+        ((), "no stage has run"),
+    ],
+)
+def test_the_verdict_claims_only_what_the_figures_show(rows, sentence):
+    assert sentence in verdicts(job(stages=rows))[0]
+
+
+def test_the_peaks_page_and_the_snapshot_tell_the_answer_then_stages_ooms_and_events():
+    rows = (*STAGES, Stage("forward", "cuda:0", 512 * MIB, 900 * MIB), Stage("load", "cpu", count=1))
+    hooked = process(job=job(stages=rows, events=(oom("neighbour"), Event("mark", NOW, text="saved\x1b"))))
+    parts = ("eval sets", "≥512", " 900", "train.py:42, in main", "logits =", "(vllm) 20.00", "Advice", "saved\\e")
+    for text in (shown(hooked, height=40, page="peaks", pid=100), snapshot_text(frame(processes=[hooked]))):
+        places = [text.index(part, text.index("Peaks by stage")) for part in parts]
+        assert places == sorted(places)
+
+
+def test_the_stacked_bar_has_a_glyph_for_each_part_in_ascii_too():
+    counted = dict.fromkeys(["parameter_bytes", "buffer_bytes", "gradient_bytes", "optimizer_bytes"], 300 * MIB)
+    for ascii_only in (False, True):
+        assert len(set(plain_text(breakdown_rows(allocator(**counted), 80)[:1], 80, ascii_only).strip())) == 7
+
+
+def test_the_overview_has_the_breakdown_and_when_wide_the_stages():
+    hooked = process(job=job(stages=STAGES))
+    assert "cache 1.0G" in shown(hooked)
+    assert all(part in shown(hooked, width=160, height=50) for part in ("cache 1.00 GiB", "Peaks by stage"))
+
+
+def test_the_foot_leads_with_the_selected_jobs_finding_and_f_opens_them_all():
+    leaky = job(devices=(allocator(growth=Growth(MIB, 14)),))
+    both = process(1, job=job(events=(oom(),))), process(2, job=leaky)
+    text = shown(*both, pid=2)
+    assert "PID 2: cuda:0 leaks" in text and "1 more: press f" in text
+    page = navigate(View(), "f", frame(processes=both), 10).page
+    assert all(part in shown(*both, page=page) for part in ("PID 1: Out of memory", "PID 2: cuda:0 leaks"))
+
+
+def test_the_graph_marks_ooms_and_marks_and_stands_as_high_as_the_recent_peak():
+    trail = tuple(Reading(NOW - back, "cuda:0", GIB, GIB) for back in range(60, 0, -1))
+    device = allocator(recent_peak_bytes=3 * GIB, budget="free less 1 GiB")
+    events = (Event("mark", NOW - 40), oom(time=NOW - 20))
+    hooked = process(job=job(devices=(device,), events=events, trail=trail, pace=Pace(NOW, 0.02, 128.0)))
+    text = shown(hooked, height=50, page="details", pid=100)
+    assert all(part in text for part in ("× OOM", "▾", "Budget free less 1 GiB", "samples/s 128.0"))
+    assert History(frame(processes=[hooked])).memory(hooked, "cuda:0", 1)[0].allocated_bytes == 3 * GIB
+
+
+@pytest.mark.parametrize(
+    ("ending", "word"), [(Ending(NOW), "ended"), (Ending(NOW, "E"), "failed"), (Ending(NOW, killed=True), "killed")]
+)
+def test_an_ended_job_says_so_sorts_last_and_holds_no_cache(ending, word):
+    now = frame([gpu(memory_used_bytes=GIB)], [process(1, gpus=(), job=job(ending=ending)), process(2)])
+    lines = plain_text(screen(now, History(now), View(), 80, 24)[0], 80).splitlines()
+    assert "□" not in lines[2] and word in lines[6]
+    assert len(History(now, replace(now, time=NOW + 9)).memory(now.processes[0], "cuda:0", 9)) == 1
+
+
+def test_selecting_a_gpu_hides_the_stages_of_the_others():
+    two = job(devices=(allocator(), allocator(device="cuda:1", gpu_index=1)), stages=STAGES)
+    narrowed = Selection(gpus=frozenset({1})).apply(frame([gpu(0), gpu(1)], [process(job=two)]))
+    assert narrowed.processes[0].job.stages == ()
+
+
+def test_the_json_has_breakdown_stages_causes_and_findings():
+    hooked = job(stages=STAGES, events=(Event("mark", NOW, text="saved"), oom("cap")))
+    document = snapshot_document(frame(processes=[process(job=hooked)]))
+    torch = document["processes"][0]["torch"]
+    assert (
+        " ".join(torch["devices"][0]["breakdown"]) == "parameters buffers gradients optimizer activations cache outside"
+    )
+    assert torch["stages"][1].items() >= {"name": "eval", "peak_allocated_bytes": 3 * GIB, "exact": True}.items()
+    assert [event["cause"] for event in torch["events"]] == [None, "cap"]
+    assert document["findings"][0].items() >= {"kind": "oom", "pid": 100, "gpus": [0]}.items()
+
+
+@given(values(Job))
+def test_any_job_gives_a_plain_report_within_its_width(any_job):
+    for line in report_text(Summary((Rank(any_job, "unknown"),) * 2), 60, ascii_only=True).split("\n"):
+        assert len(line) <= 60 and line.isprintable()

@@ -1,0 +1,23 @@
+"""What is wrong in a frame. A new kind is one function of a frame, listed here."""
+
+from collections.abc import Callable, Iterable
+
+from tuiwatch.analysis.findings.finding import Finding
+from tuiwatch.analysis.findings.limits import fragmentation, near_cap, oom
+from tuiwatch.analysis.findings.loop import eval_with_grad, leak, stalled
+from tuiwatch.model.frame import Frame
+
+__all__ = ["Finding", "findings"]
+
+_MOST_SERIOUS_FIRST: tuple[Callable[[Frame], Iterable[Finding]], ...] = (
+    oom,
+    stalled,
+    leak,
+    near_cap,
+    eval_with_grad,
+    fragmentation,
+)
+
+
+def findings(frame: Frame) -> list[Finding]:
+    return [finding for rule in _MOST_SERIOUS_FIRST for finding in rule(frame)]

@@ -1,0 +1,27 @@
+"""Something that is wrong, with its numbers and one next action."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tuiwatch.model.frame import Frame, Process
+from tuiwatch.model.job import Job
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """Its words may quote the job's own, so they are cleaned where they are drawn."""
+
+    kind: str
+    pid: int | None
+    gpus: tuple[int, ...]
+    message: str
+    advice: str
+
+
+def hooked(frame: Frame) -> Iterator[tuple[Process, Job]]:
+    return ((process, process.job) for process in frame.processes if process.job)
+
+
+def gpus_of(job: Job, device: str | None) -> tuple[int, ...]:
+    allocator = job.device(device)
+    return () if allocator is None or allocator.gpu_index is None else (allocator.gpu_index,)

@@ -1,0 +1,59 @@
+"""A job that has run out of memory, or is close to it."""
+
+from collections.abc import Iterator
+
+from tuiwatch.analysis.advice import defragment, where
+from tuiwatch.analysis.findings.finding import Finding, gpus_of, hooked
+from tuiwatch.analysis.ooms import explanation, latest_ooms, oom_advice, oom_events, outcome
+from tuiwatch.model.frame import Frame
+from tuiwatch.units import MIB, size
+
+_NEAR_CAP = 0.9
+_MUCH_SPLIT = 0.1
+_LEAST_SPLIT_BYTES = 128 * MIB
+
+
+def oom(frame: Frame) -> Iterator[Finding]:
+    """Each device's latest failed request."""
+    for process, job in hooked(frame):
+        for name, event in reversed(latest_ooms(job).items()):
+            device = job.device(name)
+            count = max(device.ooms if device else 0, sum(each.device == name for each in oom_events(job)))
+            message = f"Out of memory on {name or 'a GPU'}"
+            message += f" ({outcome(job, event) or 'then the job died'}, {'once' if count == 1 else f'{count} times'})"
+            message += f": asked for {size(event.bytes)}"
+            message += f" in {event.stage}" if event.stage else ""
+            message += "" if event.step is None else f" at step {event.step}"
+            if event.oom:
+                message += f", {where(event.oom.place)}" if event.oom.place else ""
+                message += f"; {explanation(event.oom)}"
+            yield Finding("oom", process.pid, gpus_of(job, name), f"{message}.", oom_advice(job, event))
+
+
+def near_cap(frame: Frame) -> Iterator[Finding]:
+    """Tensors, not cache: PyTorch gives its cache back before it fails."""
+    for process, job in hooked(frame):
+        for device in job.devices:
+            cap, peak = device.cap_bytes or 0, device.peak_allocated_bytes
+            if cap > 0 and peak >= _NEAR_CAP * cap:
+                message = f"{device.device} peaked at {size(peak)}, {peak / cap:.0%} of its {size(cap)} cap."
+                advice = "Raise the cap, or use a smaller batch in the stage that peaks."
+                yield Finding("near-cap", process.pid, gpus_of(job, device.device), message, advice)
+
+
+def fragmentation(frame: Frame) -> Iterator[Finding]:
+    """Cache in pieces has made a request fail, or made the allocator retry."""
+    for process, job in hooked(frame):
+        latest = latest_ooms(job)
+        for device in job.devices:
+            event, split = latest.get(device.device), device.split_bytes
+            if event and event.oom and event.oom.cause == "fragmentation":
+                cache = size(event.oom.allocator.cache_bytes)
+                harm = f"{size(event.bytes)} could not be had, with {cache} of cache in pieces"
+            elif device.retries > 0 and split >= max(_LEAST_SPLIT_BYTES, _MUCH_SPLIT * device.reserved_bytes):
+                retries = "1 retry" if device.retries == 1 else f"{device.retries} retries"
+                harm = f"{size(split)} of cache is stuck between live tensors, after {retries}"
+            else:
+                continue
+            message = f"{device.device} is fragmented: {harm}."
+            yield Finding("fragmentation", process.pid, gpus_of(job, device.device), message, defragment(job))

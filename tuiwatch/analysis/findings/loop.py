@@ -1,0 +1,61 @@
+"""Mistakes in a training loop."""
+
+from collections.abc import Iterator
+
+from tuiwatch.analysis.advice import where
+from tuiwatch.analysis.findings.finding import Finding, gpus_of, hooked
+from tuiwatch.model.frame import Frame
+from tuiwatch.model.job import Allocator
+from tuiwatch.units import duration, size
+
+
+def leak(frame: Frame) -> Iterator[Finding]:
+    """Memory that every step adds and none gives back."""
+    for process, job in hooked(frame):
+        for device in job.devices:
+            if (growth := device.growth) is None or growth.bytes_each <= 0:
+                continue
+            unit = growth.unit
+            message = f"{device.device} leaks {size(growth.bytes_each)} a {unit}, over the last {growth.over} {unit}s"
+            if not job.ending and (limit := _limit_bytes(frame, device)) is not None:
+                # It is the top of a step that meets the limit.
+                high = max(device.allocated_bytes, device.recent_peak_bytes or 0)
+                left = max(0, limit - high) // growth.bytes_each
+                message += f": about {left:,} {unit}s until the limit of {size(limit)}"
+            advice = "Keep loss.item() or .detach() in sums and lists, not tensors with a graph."
+            yield Finding("leak", process.pid, gpus_of(job, device.device), f"{message}.", advice)
+
+
+def _limit_bytes(frame: Frame, device: Allocator) -> int | None:
+    if device.cap_bytes is not None:
+        return device.cap_bytes
+    gpu = frame.gpu(device.gpu_index)
+    return None if gpu is None or gpu.memory_free_bytes is None else device.reserved_bytes + gpu.memory_free_bytes
+
+
+def eval_with_grad(frame: Frame) -> Iterator[Finding]:
+    """A model in eval mode builds a graph that nothing uses."""
+    for process, job in hooked(frame):
+        if seen := job.eval_with_grad:
+            message = f"{seen.model} runs in eval mode with gradients on"
+            message += f", at {where(seen.place)}" if seen.place else ""
+            message += f"; one call kept {size(seen.kept_bytes)}" if seen.kept_bytes else ""
+            advice = "Evaluate under torch.no_grad() or torch.inference_mode()."
+            yield Finding("eval-with-grad", process.pid, gpus_of(job, seen.device), f"{message}.", advice)
+
+
+def stalled(frame: Frame) -> Iterator[Finding]:
+    """Steps have stopped, and the job lives on."""
+    for process, job in hooked(frame):
+        if (stall := job.stall) is None or job.ending:
+            continue
+        message = f"No step for {duration(job.time - stall.since)}"
+        message += "" if job.step is None else f" since step {job.step}"
+        message += f" (one took {duration(job.pace.step_s)})" if job.pace and job.pace.step_s else ""
+        if place := stall.place or stall.innermost:
+            message += f"; the main thread is at {where(place)}" + (f" `{place.code}`" if place.code else "")
+        if stall.innermost and stall.innermost != place:
+            message += f", inside {stall.innermost.function or 'a call'} ({where(stall.innermost)})"
+        waited_for = "the data loader, a lock or a file" if job.rank is None else "another rank, or the data loader"
+        advice = f"Check what it waits for: {waited_for}."
+        yield Finding("stalled", process.pid, tuple(process.gpu_indices), f"{message}.", advice)

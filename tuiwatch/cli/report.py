@@ -1,0 +1,79 @@
+"""Tell how the latest hooked job went, from the state that it left on disk: even after kill -9."""
+
+import argparse
+import json
+import socket
+import sys
+import time
+from contextlib import suppress
+from dataclasses import replace
+
+from tuiwatch.analysis.summary import Rank, Summary, state_of
+from tuiwatch.cli.errors import FAILED, UserError
+from tuiwatch.cli.output import emit, stdout_needs_ascii
+from tuiwatch.cli.snapshot import DEFAULT_WIDTH, _width
+from tuiwatch.collect import procfs
+from tuiwatch.model.job import Ending, Job
+from tuiwatch.places import last_state_directory
+from tuiwatch.recording.last_states import latest_launch, read_last_states
+from tuiwatch.render.document import report_document
+from tuiwatch.render.report import report_text
+from tuiwatch.render.text import clean
+
+EXAMPLES = """\
+  tuiwatch report                why last night's job died
+  tuiwatch report -o oom.txt     save it for a bug report
+  tuiwatch report --json         each rank's peaks, for a script"""
+
+_RECENT_S = 600
+# The kernel gives its boot time in whole seconds.
+_CLOCK_SLACK_S = 2
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-o", "--output", metavar="FILE", help="write FILE, whole or not at all, instead of printing")
+    parser.add_argument("--json", action="store_true", help="JSON instead of text")
+    parser.add_argument("--width", metavar="N", type=_width, default=DEFAULT_WIDTH, help="columns (default: 80)")
+    parser.add_argument("--ascii", action="store_true", help="draw with ASCII only")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    summary = Summary(tuple(map(_rank, _latest_jobs())))
+    if arguments.json:
+        text = json.dumps(report_document(summary), indent=2) + "\n"
+    else:
+        printed = arguments.output in (None, "-")
+        text = report_text(summary, arguments.width, arguments.ascii or (printed and stdout_needs_ascii()))
+    emit(text, arguments.output)
+    return 0
+
+
+def _latest_jobs() -> list[Job]:
+    directory = last_state_directory()
+    try:
+        jobs, skipped = read_last_states(directory)
+    except OSError as error:
+        raise UserError(f"cannot read {directory}: {error.strerror}.", FAILED) from error
+    for reason in skipped if sys.stderr else ():
+        with suppress(OSError):
+            print(f"tuiwatch: {clean(reason)}", file=sys.stderr)
+    if not jobs:
+        raise UserError(f"no job has left its state in {directory}. Start one with: tuiwatch run COMMAND", FAILED)
+    return latest_launch(jobs)
+
+
+def _rank(job: Job) -> Rank:
+    here = job.host == socket.gethostname()
+    if job.ending or (here and _alive(job)):
+        return Rank(job, state_of(job.ending))
+    if not here and time.time() - job.time < _RECENT_S:
+        return Rank(job, "unknown")
+    return Rank(replace(job, ending=Ending(job.time, killed=True)), "killed")
+
+
+def _alive(job: Job) -> bool:
+    """A process that began after the job has only inherited its PID."""
+    stat, booted = procfs.stat(job.pid), procfs.boot_time()
+    if stat is None or procfs.read(f"{job.pid}/stat").rpartition(b")")[2].startswith(b" Z"):
+        return False
+    return booted is None or booted + stat.start_ticks / procfs.TICKS_PER_S <= job.started + _CLOCK_SLACK_S

@@ -1,0 +1,1 @@
+"""What outlives a job, and how it is read back."""

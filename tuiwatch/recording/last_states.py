@@ -1,0 +1,49 @@
+"""Reads the state that each hooked process leaves on disk: a file of one `wire` message."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tuiwatch.masking import mask_command
+from tuiwatch.model.job import Job
+from tuiwatch.places import LAST_STATE_SUFFIX
+from tuiwatch.wire.codec import WireError
+from tuiwatch.wire.stream import MESSAGE_LIMIT_BYTES, JobReader
+
+
+def read_last_states(directory: str) -> tuple[list[Job], list[str]]:
+    """The jobs, and a sentence for each file that was skipped. Raises OSError if the directory is unreadable."""
+    try:
+        names = sorted(name for name in os.listdir(directory) if name.endswith(LAST_STATE_SUFFIX))
+    except FileNotFoundError:
+        return [], []
+    jobs, skipped = [], []
+    for path in (os.path.join(directory, name) for name in names):
+        try:
+            jobs.append(_read(path))
+        except FileNotFoundError:
+            continue  # a starting job has just cleared it away
+        except OSError as error:
+            skipped.append(f"skipped {path}: {error.strerror}")
+        except WireError as error:
+            skipped.append(f"skipped {path}: {error}")
+    return jobs, skipped
+
+
+def latest_launch(jobs: Sequence[Job]) -> list[Job]:
+    """The newest job and those launched with it, by rank."""
+    newest = max(jobs, key=lambda job: job.time, default=None)
+    if newest is None:
+        return []
+    ranks = [newest] if newest.launch is None else [job for job in jobs if job.launch == newest.launch]
+    return sorted(ranks, key=lambda job: (job.rank is None, job.rank, job.started, job.pid))
+
+
+def _read(path: str) -> Job:
+    reader = JobReader()
+    # Opening a pipe would otherwise wait for a writer.
+    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+        reader.feed(file.read(MESSAGE_LIMIT_BYTES + 1) or b"")
+    if reader.job is None:
+        raise WireError("the file is cut short")
+    return replace(reader.job, command=mask_command(reader.job.command))

@@ -1,0 +1,76 @@
+"""A run's summary as plain text."""
+
+from tuiwatch import __version__
+from tuiwatch.analysis.history import History
+from tuiwatch.analysis.summary import Rank, Summary, extremes
+from tuiwatch.render.breakdown import breakdown_pane
+from tuiwatch.render.findings import findings_pane
+from tuiwatch.render.layers import layer_map
+from tuiwatch.render.memory import counters_table, memory_pane
+from tuiwatch.render.peaks import events_pane, post_mortems, stages_pane
+from tuiwatch.render.processes import budgets, hook_notes, job_facts
+from tuiwatch.render.table import Column, table
+from tuiwatch.render.text import BLANK, Row, clean, flow, plain_text, row, rule, wrap
+from tuiwatch.render.words import command_line, date, ending_words, known, plural
+from tuiwatch.units import duration, mib, size
+
+_GRAPH_HEIGHT = 10
+_MOST_EVENTS = 12
+_MOST_OOMS = 3
+_MOST_FINDINGS = 12
+
+
+def report_text(summary: Summary, width: int = 80, ascii_only: bool = False) -> str:
+    worst, many, found = summary.worst, len(summary.ranks) > 1, summary.findings
+    title = [row(f"tuiwatch {__version__}"), row(clean(worst.job.host)), row(date(worst.job.time))]
+    rows = [*flow(title, width), *wrap(command_line(worst.frame.processes[0])[:4000], width, lead=("$ ", ""))]
+    if many:
+        name = f"PID {worst.job.pid}" if worst.job.rank is None else f"Rank {worst.job.rank}, PID {worst.job.pid}"
+        rows += [BLANK, *_ranks(summary, width), BLANK, rule(name, width)]
+    rows += [*wrap(_fate(worst), width), *flow(job_facts(worst.job), width)]
+    rows += [*hook_notes(worst.frame.processes[0], width), BLANK]
+    rows += findings_pane(found[:_MOST_FINDINGS], width, many) or [row("No findings.")]
+    rows += [row(f"… and {len(found) - _MOST_FINDINGS} more, which the JSON lists")] * (len(found) > _MOST_FINDINGS)
+    return plain_text([*rows, BLANK, *_in_full(worst, width)], width, ascii_only)
+
+
+def _fate(rank: Rank) -> str:
+    job = rank.job
+    age = duration((job.ending.time if job.ending else job.time) - job.started)
+    if job.ending:
+        return f"After {age}, PID {job.pid} {ending_words(job.ending)}"
+    if rank.state == "running":
+        return f"After {age}, PID {job.pid} is still running."
+    return f"Whether PID {job.pid} still runs is unknown: it is on another host, and had run for {age}."
+
+
+def _ranks(summary: Summary, width: int) -> list[Row]:
+    columns: list[Column[Rank]] = [
+        Column("Rank", lambda rank: known(rank.job.rank)),
+        Column("Host", lambda rank: clean(rank.job.host), left=True, most=24, spare=3),
+        Column("PID", lambda rank: str(rank.job.pid), spare=2),
+        Column("State", lambda rank: rank.state, left=True),
+        Column("Step", lambda rank: known(rank.job.step), spare=1),
+        Column("Peak", lambda rank: mib(rank.peak_allocated_bytes)),
+        Column("OOMs", lambda rank: str(sum(device.ooms for device in rank.job.devices))),
+        Column("Samples/s", lambda rank: "-" if rank.samples_per_s is None else f"{rank.samples_per_s:.1f}", spare=4),
+    ]
+    least, most = extremes(rank.peak_allocated_bytes for rank in summary.ranks)
+    totals = [] if most is None else [row(f"Peaks from {size(least)} to {size(most)}.")]
+    totals += [] if summary.samples_per_s is None else [row(f"{summary.samples_per_s:,.1f} samples/s in all.")]
+    heading = rule(plural(len(summary.ranks), "rank"), width, row("MiB"))
+    return [heading, *table(columns, summary.ranks, width), *flow(totals, width)]
+
+
+def _in_full(rank: Rank, width: int) -> list[Row]:
+    job, frame = rank.job, rank.frame
+    history = History(frame)
+    rows = stages_pane(job, width)
+    if job.devices:
+        rows += [BLANK, rule("Allocator", width, row("MiB")), *counters_table(job, width), *budgets(job, width)]
+    for device in job.devices:
+        if device.peak_reserved_bytes:
+            rows += [BLANK, *breakdown_pane(device, width)]
+            rows += [BLANK, *memory_pane(frame.processes[0], device, history, width, _GRAPH_HEIGHT)]
+    rows += [*post_mortems(job, width, _MOST_OOMS), *events_pane(job, width, _MOST_EVENTS)]
+    return [*rows, BLANK, *layer_map(job.models, width)] if job.models else rows
