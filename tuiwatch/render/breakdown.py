@@ -4,7 +4,7 @@ from tuiwatch.analysis.breakdown import breakdown
 from tuiwatch.model.job import Allocator
 from tuiwatch.render.charts import bar
 from tuiwatch.render.memory import device_name
-from tuiwatch.render.text import Row, flow, labelled, row, rule
+from tuiwatch.render.text import BLANK, Row, flow, labelled, row, row_width, rule
 from tuiwatch.units import short_size, size
 
 # In the order of Breakdown's fields. The glyphs stay distinct in ASCII.
@@ -20,10 +20,12 @@ _PARTS = (
 
 
 def breakdown_rows(device: Allocator, width: int, *, compact: bool = False) -> list[Row]:
-    """The bar and its legend. A compact legend leaves out what is too small to see."""
+    """The bar and its legend. A compact bar is its own heading, and its legend leaves out what is too small to see."""
     parts = list(zip(breakdown(device), _PARTS, strict=True))
     total = sum(amount or 0 for amount, _ in parts)
-    stacked = bar([(amount or 0, mark) for amount, (_, _, mark) in parts], total, width)
+    title = row(("─ ", "dim"), ("Breakdown ", "bold")) if compact else BLANK
+    marks = [(amount or 0, mark) for amount, (_, _, mark) in parts]
+    stacked = (*title, *bar(marks, total, max(0, width - row_width(title))))
     if not compact:
         legend = [row(mark, " ", *labelled(name, size(amount))) for amount, (name, _, mark) in parts]
         return [stacked, *flow(legend, width)]

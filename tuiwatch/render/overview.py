@@ -129,8 +129,7 @@ def _lower_panes(frame: Frame, process: Process, history: History, view: View, w
     device = selected_device(process, view)
     parts = breakdown_rows(device, width, compact=True) if device and device.reserved_bytes else []
     parts = parts if height - len(parts) >= 5 else []
-    height -= len(parts)
-    return exactly(_graph_and_layers(frame, process, history, view, width, height), height) + parts
+    return parts + _graph_and_layers(frame, process, history, view, width, height - len(parts))
 
 
 def _graph_and_layers(
