@@ -1,7 +1,8 @@
 """Finds the command, and turns what stops it into an exit status.
 
 A command is a module of this package with `configure(parser)`, `run(arguments) -> int` and
-`EXAMPLES`. Its docstring is its description. Only the one that runs is imported.
+`EXAMPLES`. Its docstring is its description. Only the one that runs is imported. One that takes
+another program's arguments also has `parse(parser, words)`.
 """
 
 import argparse
@@ -17,6 +18,8 @@ from tuiwatch.cli.errors import UserError
 
 COMMANDS = {
     "snapshot": "print what the monitor shows, as text or JSON",
+    "run": "run a script or launcher with the hook in it, unedited",
+    "report": "the latest job's last state, even if it was killed",
 }
 
 
@@ -53,7 +56,8 @@ def _dispatch(words: list[str]) -> int:
     if name is None:
         parser.add_argument("-V", "--version", action="version", version=f"tuiwatch {__version__}")
     command.configure(parser)
-    return int(command.run(parser.parse_args(words)))
+    parse = getattr(command, "parse", argparse.ArgumentParser.parse_args)
+    return int(command.run(parse(parser, words)))
 
 
 def _command_list() -> str:
