@@ -1,0 +1,187 @@
+"""What the hook costs a job, on the simulator: PYTHONPATH=tests python benchmarks/hook_cost.py
+
+Hooked and bare runs take turns, and each figure is a median over the pairs, so that a busy machine
+slows both alike. The exit status is 1 if a target is missed.
+"""
+
+import argparse
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from statistics import median
+
+from gpusim import Machine
+from tuiwatch.cli.launching import HookOptions, prepare
+from tuiwatch.collect.hooks import Hooks
+
+STEP_S = 0.020
+WARM_UP_STEPS = 30
+# The first step of a turn finds the processor's caches full of another loop.
+STEPS_A_TURN = 4
+FLAT_BYTES = 1 << 20
+
+# Answers each line, a number of steps, with what one of them cost.
+LOOP = """
+import json, os, sys, threading, time, torch
+blocks, device = int(sys.argv[1]), "cuda"
+layers = [torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU()) for _ in range(blocks)]
+model = (torch.nn.Sequential(*layers) if layers else torch.nn.Linear(64, 1, bias=False)).to(device)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+batch = torch.ones(8, 64, device=device)
+def hook_threads_s():
+    threads = [thread for thread in threading.enumerate() if thread.name.startswith("tuiwatch")]
+    return sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in threads)
+for line in sys.stdin:
+    began = time.process_time() - hook_threads_s()
+    for _ in range(int(line)):
+        model(batch).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    thread_s = hook_threads_s()
+    loop_s = (time.process_time() - thread_s - began) / int(line)
+    with open("/proc/self/statm") as file:
+        rss_bytes = int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    print(json.dumps({"loop_s": loop_s, "thread_s": thread_s, "rss_bytes": rss_bytes}), flush=True)
+"""
+
+IMPORT = """
+import time
+began = time.process_time()
+import torch
+imported = time.process_time()
+import tuiwatch
+tuiwatch.watch()
+print(imported - began, time.process_time() - imported)
+"""
+
+
+@contextmanager
+def loop(env, blocks, *, hooked):
+    """A training loop in a process of its own, as a function of the number of steps to take."""
+    command = [sys.executable, "-c", LOOP, str(blocks)]
+    if hooked:
+        env = prepare(command, HookOptions(), env).environment
+    with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+
+        def take(steps):
+            print(steps, file=process.stdin, flush=True)
+            if not (answer := process.stdout.readline()):
+                raise SystemExit(f"The loop ended with status {process.wait()}.")
+            return json.loads(answer)
+
+        yield take
+
+
+@contextmanager
+def viewer():
+    """Reads the hooks as the monitor does. Fails if none was counting steps, as the figure would mean nothing."""
+    hooks, done, seen = Hooks(), threading.Event(), {}
+
+    def follow():
+        while not done.wait(0.5):
+            hooks.connect()
+            seen.update(hooks.read(time.monotonic() + 1))
+
+    thread = threading.Thread(target=follow)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+        hooks.close()
+    if not any(hook.job and hook.job.step and not hook.error for hook in seen.values()):
+        raise SystemExit("The hook reported no steps.")
+
+
+def step_cost(env, arguments):
+    with ExitStack() as stack:
+        bare, control, hooked = (stack.enter_context(loop(env, 50, hooked=on)) for on in (False, False, True))
+        stack.enter_context(viewer())
+        order, rounds = [bare, control, hooked], []
+        for take in order:
+            take(WARM_UP_STEPS)
+        began = time.monotonic()
+        for _ in range(arguments.rounds):
+            order.append(order.pop(0))
+            rounds.append({take: take(STEPS_A_TURN) for take in order})
+        thread_share = (rounds[-1][hooked]["thread_s"] - rounds[0][hooked]["thread_s"]) / (time.monotonic() - began)
+    added_s, noise_s = (median(r[take]["loop_s"] - r[bare]["loop_s"] for r in rounds) for take in (hooked, control))
+    share = added_s / STEP_S + thread_share
+    return share <= 0.01, (
+        f"{share:.2%} of a 20 ms step of 151 module calls (target 1%): {added_s * 1e6:.0f} us in the loop, and "
+        f"{thread_share:.2%} in the hook's thread. A bare step takes "
+        f"{median(r[bare]['loop_s'] for r in rounds) * 1e3:.1f} ms of CPU, and a second bare loop differs by "
+        f"{noise_s * 1e6:+.0f} us"
+    )
+
+
+def import_cost(env, arguments):
+    command = [sys.executable, "-c", IMPORT]
+    pairs = [[*map(float, subprocess.check_output(command, env=env).split())] for _ in range(arguments.imports)]
+    share = median(hook_s / torch_s for torch_s, hook_s in pairs)
+    torch_s, hook_s = map(median, zip(*pairs, strict=True))
+    return share <= 0.05, f"{share:.1%} of import torch (target 5%): {hook_s * 1e3:.0f} ms after {torch_s:.2f} s"
+
+
+def start_cost(env, arguments):
+    command = [sys.executable, "-c", "pass"]
+    hooked = prepare(command, HookOptions(), env).environment
+    through_run = [sys.executable, "-m", "tuiwatch", "run", *command]
+    rounds = [(cpu_s(command, env), cpu_s(command, hooked), cpu_s(through_run, env)) for _ in range(40)]
+    added_s, run_s = (median(times[column] - times[0] for times in rounds) for column in (1, 2))
+    return added_s <= 0.010, (
+        f"{added_s * 1e3:+.1f} ms for a Python without torch (target 10 ms), on "
+        f"{median(times[0] for times in rounds) * 1e3:.1f} ms. tuiwatch run itself takes {run_s * 1e3:.0f} ms, once"
+    )
+
+
+def cpu_s(command, env):
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    subprocess.run(command, env=env, check=True)
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+
+
+def memory_cost(env, arguments):
+    with loop(env, 0, hooked=True) as take, viewer():
+        sizes = [take(arguments.steps // 10)["rss_bytes"] for _ in range(10)]
+    growth = sizes[-1] - sizes[0]
+    return (
+        growth <= FLAT_BYTES,
+        f"RSS {growth / 1024:+.0f} KiB from step {arguments.steps // 10:,} to {arguments.steps:,}",
+    )
+
+
+FIGURES = {"step": step_cost, "import": import_cost, "start": start_cost, "memory": memory_cost}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=FIGURES, default=list(FIGURES))
+    parser.add_argument("--rounds", type=int, default=300, help="turns that each loop takes")
+    parser.add_argument("--imports", type=int, default=5, help="imports to time")
+    parser.add_argument("--steps", type=int, default=1_000_000, help="steps over which memory must stay flat")
+    arguments = parser.parse_args()
+    missed = False
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ.update(TUIWATCH_DIR=f"{scratch}/sockets", XDG_STATE_HOME=f"{scratch}/state")
+        # An installed package has its bytecode.
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+        env = Machine("a800x8", Path(scratch) / "machine").env(cuda=True)
+        for name in arguments.only:
+            met, text = FIGURES[name](env, arguments)
+            missed |= not met
+            print(f"{name:<7}{'ok' if met else 'MISSED':<7}{text}", flush=True)
+    return int(missed)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
