@@ -4,10 +4,10 @@
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from tuiwatch.api import snapshot
-    from tuiwatch.hook.api import peak_bytes, watch
+    from tuiwatch.hook.api import budget, mark, peak_bytes, stage, step, watch
 
 __version__ = "0.1.0"
-__all__ = ["peak_bytes", "snapshot", "watch"]
+__all__ = ["budget", "mark", "peak_bytes", "snapshot", "stage", "step", "watch"]
 
 
 def __getattr__(name: str) -> object:

@@ -10,10 +10,13 @@ from itertools import count
 _MOST_LINKS = 40
 
 
-def write_whole(path: str | os.PathLike[str], content: str | bytes, mode: int | None = None) -> None:
+def write_whole(
+    path: str | os.PathLike[str], content: str | bytes, mode: int | None = None, *, sync: bool = True
+) -> None:
     """Replace the file at `path`, or leave it as it was. Without `mode`, a file keeps its own.
 
     A symlink is followed. A pipe, a device or an open descriptor such as /dev/stdout is written through.
+    Without `sync`, the file is still whole after a kill, but perhaps not after a power cut.
     """
     path, data = os.fspath(path), _encode(content)
     if (descriptor := _descriptor_named(path)) is not None:
@@ -34,7 +37,7 @@ def write_whole(path: str | os.PathLike[str], content: str | bytes, mode: int | 
     if old and mode is None:
         mode = stat.S_IMODE(old.st_mode)
     target = os.path.realpath(path)
-    with _draft(os.path.dirname(target), data, mode) as draft:
+    with _draft(os.path.dirname(target), data, mode, sync) as draft:
         if old:
             with suppress(OSError):
                 os.chown(draft, old.st_uid, old.st_gid)
@@ -69,7 +72,7 @@ def _descriptor_named(path: str) -> int | None:
 
 
 @contextmanager
-def _draft(directory: str, data: bytes, mode: int | None) -> Iterator[str]:
+def _draft(directory: str, data: bytes, mode: int | None, sync: bool = True) -> Iterator[str]:
     path = os.path.join(directory, f".tuiwatch-{os.urandom(6).hex()}.draft")
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 if mode is None else 0o600)
     try:
@@ -80,7 +83,8 @@ def _draft(directory: str, data: bytes, mode: int | None) -> Iterator[str]:
                     os.fchmod(descriptor, mode)
             file.write(data)
             file.flush()
-            os.fsync(descriptor)
+            if sync:
+                os.fsync(descriptor)
         yield path
     finally:
         with suppress(OSError):

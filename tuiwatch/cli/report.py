@@ -11,7 +11,7 @@ from dataclasses import replace
 from tuiwatch.analysis.summary import Rank, Summary, state_of
 from tuiwatch.cli.errors import FAILED, UserError
 from tuiwatch.cli.output import emit, stdout_needs_ascii
-from tuiwatch.cli.snapshot import DEFAULT_WIDTH, _width
+from tuiwatch.cli.snapshot import DEFAULT_WIDTH, parse_width
 from tuiwatch.collect import procfs
 from tuiwatch.model.job import Ending, Job
 from tuiwatch.places import last_state_directory
@@ -33,7 +33,7 @@ _CLOCK_SLACK_S = 2
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="FILE", help="write FILE, whole or not at all, instead of printing")
     parser.add_argument("--json", action="store_true", help="JSON instead of text")
-    parser.add_argument("--width", metavar="N", type=_width, default=DEFAULT_WIDTH, help="columns (default: 80)")
+    parser.add_argument("--width", metavar="N", type=parse_width, default=DEFAULT_WIDTH, help="columns (default: 80)")
     parser.add_argument("--ascii", action="store_true", help="draw with ASCII only")
 
 

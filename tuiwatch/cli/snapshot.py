@@ -20,7 +20,7 @@ _WIDTHS = range(40, 1001)
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="FILE", help="write FILE, whole or not at all, instead of printing")
     parser.add_argument("--json", action="store_true", help="JSON instead of text")
-    parser.add_argument("--width", metavar="N", type=_width, default=DEFAULT_WIDTH, help="columns (default: 80)")
+    parser.add_argument("--width", metavar="N", type=parse_width, default=DEFAULT_WIDTH, help="columns (default: 80)")
     parser.add_argument("--ascii", action="store_true", help="draw with ASCII only")
     add_filters(parser)
 
@@ -61,7 +61,7 @@ def _as_json(frame: Frame) -> str:
     return json.dumps(snapshot_document(frame), indent=2) + "\n"
 
 
-def _width(text: str) -> int:
+def parse_width(text: str) -> int:
     if not text.isdecimal() or int(text) not in _WIDTHS:
         raise argparse.ArgumentTypeError(f"expected {_WIDTHS[0]} to {_WIDTHS[-1]} columns, not {text!r}")
     return int(text)

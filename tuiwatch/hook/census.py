@@ -1,53 +1,135 @@
-"""Keeps the watched models' maps up to date, within an allowance of time."""
+"""Keeps the layer maps and the breakdown up to date, within an allowance of time.
 
+A busy job is counted on its own thread, between stages. Another thread would hold its tensors for
+moments in which the job might free them, and so could raise its peak.
+"""
+
+import threading
 import time
-import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
+from tuiwatch.hook import internals
 from tuiwatch.hook.layers import map_model
-from tuiwatch.hook.outline import unwrapped
+from tuiwatch.hook.roster import Roster
+from tuiwatch.hook.tally import Backward, Gradients, Tally
 from tuiwatch.hook.tensors import Unreadable
 from tuiwatch.model.layers import Model
 
 _SHARE_OF_TIME = 0.002
 _BURST_S = 0.5
+_BUSY_PERIOD_S = 5.0
+_FIRST_STEPS = 2
+
+
+class Holdings(NamedTuple):
+    parameter_bytes: int
+    buffer_bytes: int
+    gradient_bytes: int
+    optimizer_bytes: int
 
 
 class Census:
     def __init__(self, torch: Any) -> None:
         self._torch = torch
-        self._watched: dict[int, weakref.ref[Any]] = {}
+        self._backward = Backward()
+        self._counting = threading.Lock()
         self._allowance_s = _BURST_S
         self._counted_at = time.monotonic()
-        self._maps: dict[int, Model] = {}
-
-    @property
-    def models(self) -> tuple[Model, ...]:
-        return tuple(self._maps.copy().values())
+        self._tally = Tally(torch, self._backward)
+        self._gradients: dict[int, Gradients] = {}
+        self._existing: list[Gradients] = []
+        self.has_news = False
+        self._steps_to_count = self._backwards_to_count = _FIRST_STEPS
+        self.roster = Roster()
+        self.models: tuple[Model, ...] = ()
 
     def add(self, model: Any) -> None:
-        inner = unwrapped(model)
-        self._watched[id(inner)] = weakref.ref(inner)
-        self._map(id(inner), self._watched[id(inner)])
+        if self.roster.name(model):
+            self._note_news()
+            self.take_if_affordable()
 
-    def affordable(self) -> bool:
-        return self._allowance_s + (time.monotonic() - self._counted_at) * _SHARE_OF_TIME > 0
+    def found(self, module: Any) -> None:
+        if self.roster.called(module):
+            self._note_news()
+
+    def add_optimizer(self, optimizer: Any) -> None:
+        if self.roster.optimizers.add(optimizer):
+            self._steps_to_count = _FIRST_STEPS
+
+    def pass_begins(self, *, stepped: bool) -> None:
+        if self.has_news or (not stepped and self._is_old()):
+            self.take_if_affordable()
+
+    def backward_begins(self) -> None:
+        self._look_for_gradients()
+        self._backward.running = True
+
+    def backward_ends(self) -> None:
+        self._backward.running = False
+        if self._backwards_to_count:
+            self._backwards_to_count -= 1
+            self.take_if_affordable()
+
+    def step_ends(self) -> None:
+        if self._steps_to_count or self._is_old():
+            self._steps_to_count = max(0, self._steps_to_count - 1)
+            self.take_if_affordable()
+
+    def holdings(self, device: str) -> Holdings:
+        """Gradients that a running backward makes are not counted until it returns."""
+        self._look_for_gradients()
+        tally, gradient_bytes = self._tally, sum(each.by_device[device] for each in self._existing)
+        return Holdings(tally.parameters[device], tally.buffers[device], gradient_bytes, tally.optimizer[device])
+
+    def take_if_affordable(self) -> None:
+        if self._allowance_s + (time.monotonic() - self._counted_at) * _SHARE_OF_TIME > 0:
+            self.take()
+
+    def take_while_quiet(self) -> None:
+        """On the hook's thread. A named model that has no map yet is always worth the time."""
+        if self.has_news and self.roster.has_named:
+            self.take()
+        else:
+            self.take_if_affordable()
 
     def take(self) -> None:
+        if self._backward.running or not self._counting.acquire(blocking=False):
+            return
         started, started_cpu = time.monotonic(), time.thread_time()
-        for key, root in self._watched.copy().items():
-            self._map(key, root)
-        earned_s = (started - self._counted_at) * _SHARE_OF_TIME
-        self._allowance_s = min(_BURST_S, self._allowance_s + earned_s) - (time.thread_time() - started_cpu)
-        self._counted_at = started
-
-    def _map(self, key: int, root: "weakref.ref[Any]") -> None:
         try:
-            model = map_model(self._torch, root)
+            self.has_news = False
+            with internals.unobserved(self._torch):
+                self._count()
+        except Unreadable:
+            pass  # the last count stands until the next
+        finally:
+            earned_s = (started - self._counted_at) * _SHARE_OF_TIME
+            self._allowance_s = min(_BURST_S, self._allowance_s + earned_s) - (time.thread_time() - started_cpu)
+            self._counted_at = started
+            self._counting.release()
+
+    def _count(self) -> None:
+        tally, models, gradients = Tally(self._torch, self._backward), [], {}
+        for tree in self.roster.trees():
+            if (model := map_model(self._torch, tree, tally)).layers:
+                models.append(model)
+            if found := tally.take_gradients() or self._gradients.get(tree.key):
+                gradients[tree.key] = found
+        for reference in self.roster.optimizers:
+            if (optimizer := reference()) is not None:
+                tally.optimizer_state(optimizer)
+        self._tally, self._gradients = tally, gradients
+        if tuple(models) != self.models:
+            self.models = tuple(models)
+
+    def _note_news(self) -> None:
+        self.has_news, self._backwards_to_count = True, _FIRST_STEPS
+
+    def _is_old(self) -> bool:
+        return time.monotonic() - self._counted_at > _BUSY_PERIOD_S
+
+    def _look_for_gradients(self) -> None:
+        try:
+            self._existing = [each for each in self._gradients.values() if each.exist(self._backward)]
         except Unreadable:
             return
-        if model is None:
-            self._watched.pop(key, None)
-            self._maps.pop(key, None)
-        elif model != self._maps.get(key):
-            self._maps[key] = model

@@ -1,7 +1,11 @@
 """Every private name of PyTorch that the hook uses, each behind a check."""
 
-from collections.abc import Iterator
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 Stats = dict[str, Any]
@@ -9,17 +13,50 @@ Stats = dict[str, Any]
 # What torch.compile, FSDP and activation checkpointing call the module that they wrap.
 WRAPPER_NAMES = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
 
+_PEAK_READERS = ("_cuda_memoryStats", "_accelerator_getDeviceStats")
+_PEAK_RESETTERS = ("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats")
+_TOUCHES_PEAKS = re.compile(r"_(cuda|accelerator)_(?!.*([Hh]ost|Accumulated)).*(Stats|[Pp]eak)")
+
+# Where torch has noted Module.__call__, to tell an ordinary module from one with its own.
+_COPIES_OF_CALL = (
+    ("torch._dynamo.utils", "unpatched_nn_module_call"),
+    ("torch._dynamo.variables.nn_module", "unpatched_nn_module_call"),
+    ("torch.fx._symbolic_trace", "_orig_module_call"),
+)
+
 
 class Cuda:
-    """CUDA's allocator. Nothing here starts CUDA or creates a context: ask only once `ready`."""
+    """CUDA's allocator. Ask only once `ready`; then only `free_and_total` can create a context."""
 
     def __init__(self, torch: Any) -> None:
         self._torch = torch
         self._native = torch._C
         self.read: Any = getattr(self._native, "_cuda_memoryStats", None)
+        self.reset_peaks: Any = getattr(self._native, "_cuda_resetPeakMemoryStats", None)
+        self.has_context: Any = getattr(self._native, "_cuda_hasPrimaryContext", None)
+        self._get_fraction = getattr(self._native, "_cuda_getMemoryFraction", None)
+        self._set_fraction: Any = getattr(self._native, "_cuda_setMemoryFraction", None)
+        self._fractions: dict[int, float] = {}
+        if self._set_fraction and not self._get_fraction:
+            # Before torch 2.6 a cap can be known only by seeing it set.
+            self._native._cuda_setMemoryFraction = lambda fraction, index: self.set_fraction(index, fraction)
 
     def ready(self) -> bool:
         return self.read is not None and bool(self._torch.cuda.is_initialized())
+
+    def exists(self) -> bool:
+        """Whether there is a GPU. Before CUDA starts, torch asks NVML."""
+        return self.read is not None and bool(self._torch.cuda.device_count())
+
+    def start(self) -> bool:
+        if self.exists() and self._torch.cuda.is_available():
+            self._torch.cuda.init()
+        return self.ready()
+
+    def when_started(self, action: Callable[[], None]) -> None:
+        """Now, or as CUDA starts. An exception from `action` would fail the job's own start."""
+        if self.read is not None:
+            self._torch.cuda._lazy_call(action)
 
     def backend(self) -> str:
         return str(self._native._cuda_getAllocatorBackend())
@@ -27,8 +64,11 @@ class Cuda:
     def device_count(self) -> int:
         return int(self._native._cuda_getDeviceCount())
 
-    def has_context(self, index: int) -> bool:
-        return bool(self._native._cuda_hasPrimaryContext(index))
+    def current_device(self) -> int:
+        return int(self._torch.cuda.current_device())
+
+    def capturing(self) -> bool:
+        return bool(self._native._cuda_isCurrentStreamCapturing())
 
     def identity(self, index: int) -> tuple[str | None, int]:
         """The device's UUID, which torch has since 2.5, and its usable size."""
@@ -36,9 +76,102 @@ class Cuda:
         uuid = getattr(properties, "uuid", None)
         return None if uuid is None else str(uuid), int(properties.total_memory)
 
+    def free_and_total(self, index: int) -> tuple[int, int]:
+        free, total = self._torch.cuda.mem_get_info(index)
+        return free, total
+
+    def reserved_bytes(self, index: int) -> int:
+        return int(self.read(index)["reserved_bytes"]["all"]["current"])
+
     def fraction(self, index: int) -> float | None:
-        getter = getattr(self._native, "_cuda_getMemoryFraction", None)
-        return float(getter(index)) if getter else None
+        if self.backend() != "native":  # whose getter creates a context, and answers nonsense
+            return self._fractions.get(index)
+        return float(self._get_fraction(index)) if self._get_fraction else self._fractions.get(index)
+
+    def set_fraction(self, index: int, fraction: float) -> None:
+        self._set_fraction(fraction, index)
+        self._fractions[index] = fraction
+
+    def set_cap(self, index: int, cap_bytes: int, total_bytes: int) -> None:
+        # The allocator rounds the product down.
+        self.set_fraction(index, min(1.0, (cap_bytes + 0.25) / total_bytes))
+
+    def caps_without_context(self) -> bool:
+        return self.backend() == "native" and bool(self._torch.__version__ >= "2.10")
+
+    def expandable_segments(self) -> bool:
+        applied = getattr(self._native, "_accelerator_getAllocatorSettings", str)()
+        settings = applied or os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
+        return "expandable_segments:True" in settings.replace(" ", "")
+
+    def observe_ooms(self, observer: Callable[[int, int, int, int], None]) -> None:
+        attach = getattr(self._native, "_cuda_attach_out_of_memory_observer", None)
+        if attach and self.backend() == "native":
+            attach(observer)
+
+    def unknown_peak_functions(self) -> list[str]:
+        known = (*_PEAK_READERS, *_PEAK_RESETTERS)
+        return [name for name in dir(self._native) if _TOUCHES_PEAKS.match(name) and name not in known]
+
+    def intercept_peaks(self, read: Callable[[Any, Any], Stats], reset: Callable[[Any, Any], object]) -> None:
+        """Each is given torch's own function and a device. torch looks these up anew for each call."""
+        for names, ours in ((_PEAK_READERS, read), (_PEAK_RESETTERS, reset)):
+            never_compile(self._torch, ours)
+            for name in names:
+                if original := getattr(self._native, name, None):
+                    setattr(self._native, name, partial(ours, original))
+
+    def intercept_fraction(self, ours: Callable[[int], float | None]) -> None:
+        if original := self._get_fraction:
+            self._native._cuda_getMemoryFraction = lambda index: ours(index) or original(index)
+
+
+def never_compile(torch: Any, function: Any, *, callees: bool = True) -> None:
+    """Keep torch.compile from taking a function that runs between its graphs, and those that it calls."""
+    frames = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
+    if frames and hasattr(frames, "set_code_exec_strategy"):
+        skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip if callees else default))
+    elif frames and hasattr(frames, "skip_code"):
+        frames.skip_code(function.__code__)
+
+
+def compiling_test(torch: Any) -> Callable[[], bool]:
+    """A function that torch.compile reads as True, and that is False otherwise."""
+    test: Callable[[], bool] | None = getattr(torch.compiler, "is_dynamo_compiling", None)
+    return test or getattr(torch._utils, "is_compiling", bool)
+
+
+def is_tracing(torch: Any) -> bool:
+    """Modules are being called for their graph, and what we did would be recorded in it."""
+    return bool(torch._C._get_tracing_state() or getattr(torch.compiler, "_is_compiling_flag", False))
+
+
+def is_graph(module: Any) -> bool:
+    return any(kind.__name__ == "GraphModule" for kind in type(module).__mro__)
+
+
+def wrap_module_call(torch: Any, wrap: Callable[[Any], Any]) -> None:
+    original = torch.nn.Module.__call__
+    torch.nn.Module.__call__ = wrapper = wrap(original)
+    for module_name, name in _COPIES_OF_CALL:
+        if getattr(sys.modules.get(module_name), name, None) is original:
+            setattr(sys.modules[module_name], name, wrapper)
+
+
+def wrap_backward(torch: Any, wrap: Callable[[Any], Any]) -> None:
+    """The engine's entry serves `grad` too, and leaves the public functions as torch.compile knows them."""
+    if not hasattr(torch.autograd, "_engine_run_backward"):
+        torch.autograd.backward = wrap(torch.autograd.backward)
+        return
+    wrapper = wrap(torch.autograd._engine_run_backward)
+    torch.autograd._engine_run_backward = torch.autograd.graph._engine_run_backward = wrapper
+
+
+def is_only_starting() -> bool:
+    """A spawned child is importing its parent's script, and may yet turn out to be a DataLoader worker."""
+    process = sys.modules.get("multiprocessing.process")
+    return bool(process and getattr(process.current_process(), "_inheriting", False))
 
 
 def unobserved(torch: Any) -> AbstractContextManager[object]:

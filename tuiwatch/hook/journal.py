@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Iterable
+from dataclasses import replace
 
 from tuiwatch.model.job import Allocator, Event, Reading
 
@@ -14,8 +15,8 @@ _SAME_PEAK_RATIO = 1.01
 class Journal:
     def __init__(self) -> None:
         self._events: list[Event] = []
-        self._highest: dict[str, int] = {}
-        self._marked: dict[str, Event] = {}
+        self._highest: dict[int, int] = {}
+        self._marked: dict[int, Event] = {}
         self._trail: deque[tuple[Reading, ...]] = deque(maxlen=_TRAIL_S)
         self._trail_second = 0
 
@@ -34,17 +35,23 @@ class Journal:
             self._events.remove(same_kind[0])
         self._events.append(event)
 
-    def peak(self, device: str, size_bytes: int, step: int | None, stage: str | None) -> None:
+    def peak(self, index: int, size_bytes: int, step: int | None, stage: str | None) -> None:
         """Record a new high. One that only edges past the last takes its place."""
-        if size_bytes <= self._highest.get(device, 0):
+        if size_bytes <= self._highest.get(index, 0):
             return
-        self._highest[device] = size_bytes
-        event = Event("peak", time.time(), step, stage, device, size_bytes)
-        last = self._marked.get(device)
+        self._highest[index] = size_bytes
+        event = Event("peak", time.time(), step, stage, f"cuda:{index}", size_bytes)
+        last = self._marked.get(index)
         if last and last.stage == stage and size_bytes < (last.bytes or 0) * _SAME_PEAK_RATIO and last in self._events:
             self._events.remove(last)
-        self._marked[device] = event
+        self._marked[index] = event
         self.add(event)
+
+    def relabel(self, since: float, stage: str) -> None:
+        for place in reversed(range(len(self._events))):
+            if (event := self._events[place]).time < since:
+                break
+            self._events[place] = replace(event, stage=stage)
 
     def sample(self, devices: Iterable[Allocator]) -> None:
         now = time.time()
@@ -52,6 +59,9 @@ class Journal:
             self._trail_second = int(now)
             self._trail.append(
                 tuple(
-                    Reading(round(now, 1), each.device, each.allocated_bytes, each.reserved_bytes) for each in devices
+                    Reading(
+                        round(now, 1), each.device, each.recent_peak_bytes or each.allocated_bytes, each.reserved_bytes
+                    )
+                    for each in devices
                 )
             )

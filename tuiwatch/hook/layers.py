@@ -1,31 +1,27 @@
 """Builds a model's layer map."""
 
-import weakref
 from dataclasses import replace
 from typing import Any
 
 from tuiwatch.hook import internals
-from tuiwatch.hook.outline import Node, joined, layers_of, outline
+from tuiwatch.hook.outline import Node, joined, layers_of
+from tuiwatch.hook.tally import Tally
 from tuiwatch.hook.tensors import dtype_name, logical_count, pieces
 from tuiwatch.model.layers import Layer, Model
 
 
-def map_model(torch: Any, root: "weakref.ref[Any]") -> Model | None:
-    """None if the model has been freed."""
-    tree = outline(root)
-    if tree is None:
-        return None
-    mapper = _Mapper(torch)
-    with internals.unobserved(torch):
-        layers = [layer for node, whole in layers_of(tree) if (layer := mapper.layer(node, whole))]
+def map_model(torch: Any, tree: Node, tally: Tally) -> Model:
+    """Whatever is mapped is also added to `tally`."""
+    mapper = _Mapper(torch, tally)
+    layers = [layer for node, whole in layers_of(tree) if (layer := mapper.layer(node, whole))]
     if any(device.startswith("cuda") for layer in layers for device in layer.devices):
         layers = [replace(layer, offloaded=True) if "cpu" in layer.devices else layer for layer in layers]
     return Model(tree.kind, tuple(layers))
 
 
 class _Mapper:
-    def __init__(self, torch: Any) -> None:
-        self._torch = torch
+    def __init__(self, torch: Any, tally: Tally) -> None:
+        self._torch, self._tally = torch, tally
         self._owners: dict[tuple[int, int, int], str] = {}
         self._device_map: dict[str, object] = {}
 
@@ -39,6 +35,7 @@ class _Mapper:
             for own_name, tensor in self._parameters(node):
                 dtypes[dtype_name(tensor)] = None
                 parts = pieces(self._torch, tensor)
+                self._tally.parameter(node.module, own_name, tensor, parts)
                 place = (parts[0].storage, parts[0].offset_bytes, parts[0].bytes) if parts and parts[0].bytes else None
                 if place in self._owners:
                     tied_to = tied_to or (self._owners[place] if self._owners[place] != name else None)
@@ -63,6 +60,8 @@ class _Mapper:
             return []
         if isinstance(device_map := module.__dict__.get("hf_device_map"), dict):
             self._device_map.update((joined(node.name, key).rstrip("."), home) for key, home in device_map.items())
+        for _, buffer in internals.own_buffers(module):
+            self._tally.buffer(pieces(self._torch, buffer))
         return internals.own_parameters(module)
 
     def _offloaded_to(self, node: Node, own_name: str) -> str | None:

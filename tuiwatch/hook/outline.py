@@ -18,6 +18,8 @@ class Node(NamedTuple):
     kind: str
     module: "weakref.ref[Any]"
     children: "list[Node]"
+    key: int
+    """The module's id."""
 
     def walk(self) -> "Iterator[Node]":
         pending = [self]
@@ -42,13 +44,13 @@ def outline(root: "weakref.ref[Any]", name: str = "", above: frozenset[int] = fr
         return None
     above |= {id(module)}
     module = unwrapped(module)
-    kind, held = type(module).__name__, weakref.ref(module)
+    kind, held, key = type(module).__name__, weakref.ref(module), id(module)
     below = [(own, weakref.ref(child)) for own, child in internals.children(module)]
     del module
     nodes = (
         outline(child, name if own in internals.WRAPPER_NAMES else joined(name, own), above) for own, child in below
     )
-    return Node(name, kind, held, [node for node in nodes if node])
+    return Node(name, kind, held, [node for node in nodes if node], key)
 
 
 def joined(parent: str, name: str) -> str:

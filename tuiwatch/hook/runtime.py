@@ -1,8 +1,7 @@
-"""The hook's life in a process: its thread, its end, and the border that keeps its faults from the job."""
+"""The hook's life in a process, and the border that keeps its faults from the job."""
 
 import atexit
 import os
-import signal
 import sys
 import threading
 import time
@@ -10,26 +9,26 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from tuiwatch.hook.server import Server
+from tuiwatch.hook import entries, internals
+from tuiwatch.hook.publisher import Publisher
 from tuiwatch.hook.state import State
+from tuiwatch.masking import mask_command
+from tuiwatch.model.job import Ending
 
 T = TypeVar("T")
 
-_TICK_S = 0.5
-_GREETING_PAUSE_S = 0.02
-_EXIT_WAIT_S = 1.0
-
 
 class Hook:
+    """It publishes nothing until it is woken."""
+
     def __init__(self, torch: Any) -> None:
         self.on = True
+        self.awake = False
+        self.api_is_marked = False
+        self.torch = torch
         self.state = State(torch)
-        self._server = Server()
-        self._thread = threading.Thread(target=self._run, name="tuiwatch", daemon=True)
-
-    def start(self) -> None:
-        self._server.listen()
-        self._thread.start()
+        self._publisher = Publisher(self.state)
+        self._waking = threading.Lock()
 
     def guarded(self, action: Callable[..., T], *arguments: object) -> T | None:
         """Run a part of the hook. A fault turns the hook off, and the job goes on."""
@@ -38,46 +37,48 @@ class Hook:
         try:
             return action(*arguments)
         except Exception as error:
-            self.on = False
-            self._server.interrupt()
-            complain(error)
+            if self.on:
+                self.on = False
+                self._publisher.stop()
+                complain(error)
             return None
 
-    def stop(self) -> None:
+    def wake(self) -> None:
+        if self.awake or internals.is_only_starting():
+            return
+        data = sys.modules.get("torch.utils.data")
+        if data and data.get_worker_info() is not None:
+            self.on = False
+        elif self._waking.acquire(blocking=False):
+            self.awake = True
+            self._publisher.start(self.guarded)
+            # A process that multiprocessing has forked ends without atexit.
+            if finalizers := sys.modules.get("multiprocessing.util"):
+                finalizers.Finalize(None, _end_child, exitpriority=0)
+
+    def cuda_started(self) -> None:
+        self.state.cuda.observe_ooms(
+            lambda index, size, _limit, free: self.guarded(self._oom, index, size, free) or None
+        )
+        self.state.ledger.prepare()
+        self.state.budgets.begin()
+        self.wake()
+
+    def end(self) -> None:
+        if self.on and self.awake:
+            if self.state.census.has_news:
+                self.guarded(self.state.census.take)
+            self._publisher.stop(Ending(time.time(), _uncaught_error()))
         self.on = False
-        self._server.interrupt()
-        # A thread that is inside torch while the interpreter shuts down can abort the process.
-        if self._thread.is_alive():
-            self._thread.join(_EXIT_WAIT_S)
 
     def leave_to_parent(self) -> None:
         self.on = False
-        self._server.close(unlink=False)
+        self.state.ledger.lock = threading.RLock()
+        self._publisher.leave_to_parent()
 
-    def _run(self) -> None:
-        # Signals must reach the job's own threads, or they would not interrupt its waits.
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {signal.SIGSEGV, signal.SIGBUS})
-        self.guarded(self._serve)
-        self._server.close(unlink=True)
-
-    def _serve(self) -> None:
-        due = time.monotonic()
-        while self.on:
-            greeted = self._server.wait(due - time.monotonic())
-            if not self.on or not (greeted or time.monotonic() >= due):
-                continue
-            if time.monotonic() >= due:
-                due = time.monotonic() + _TICK_S
-                with suppress(OSError):  # tried again at the next tick
-                    self._server.listen()
-            if not self._server.watched:
-                self.state.devices()
-                continue
-            if self.state.census.affordable():
-                self.state.census.take()
-            self._server.publish(self.state.job(), self.state.journal.trail if greeted else ())
-            if greeted:
-                time.sleep(_GREETING_PAUSE_S)  # however fast viewers come, the job keeps its interpreter
+    def _oom(self, index: int, request_bytes: int, free_bytes: int) -> None:
+        self.state.out_of_memory(index, request_bytes, free_bytes)
+        self._publisher.save_now()
 
 
 def complain(error: BaseException) -> None:
@@ -86,35 +87,81 @@ def complain(error: BaseException) -> None:
         sys.stderr.write(f"tuiwatch: the hook is off, and the job goes on ({cause})\n")
 
 
+def _uncaught_error() -> str | None:
+    error = getattr(sys, "last_value", None)
+    if error is None or hasattr(sys, "ps1") or "ipykernel" in sys.modules:
+        return None
+    first = next((each for each in error.args if isinstance(each, str)), "").strip().partition("\n")[0]
+    return mask_command([f"{type(error).__name__}: {first[:300]}".rstrip(": ")])[0]
+
+
+gate = entries.Gate()
+in_child: Callable[[], object] | None = None
+"""Called in each forked child, which starts without a hook."""
+
 _hook: Hook | None = None
-_starting = threading.Lock()
+_installed = _broken = False
+_starting = threading.RLock()
 
 
 def current() -> Hook | None:
     return _hook if _hook and _hook.on else None
 
 
-def ensure(torch: Any) -> Hook | None:
-    """This process's hook, started if need be. None if it is off."""
-    global _hook
-    with _starting:
-        if _hook is None:
-            _hook = Hook(torch)
-            _hook.guarded(_hook.start)
+def ensure(torch: Any, *, passive: bool = False) -> Hook | None:
+    """This process's hook, made if need be. None if it is off."""
+    global _hook, _installed, _broken
+    if _hook is None:
+        with _starting:
+            try:
+                if _hook is None and not _broken:
+                    _hook = Hook(torch)
+                    _hook.state.ledger.passive = passive
+                    if not _installed:
+                        _installed = True
+                        entries.install(torch, gate, _tell)
+                        _hook.state.cuda.when_started(_cuda_started)
+            except Exception as error:
+                _hook, _broken = None, True
+                complain(error)
+    if _hook and passive:
+        _hook.state.ledger.passive = True
     return current()
 
 
-def _stop() -> None:
+def _tell(method: Callable[..., object], *arguments: object) -> object:
+    hook = _hook
+    if hook is None or not hook.on or internals.is_tracing(hook.torch):
+        return None
+    if not hook.awake:
+        hook.guarded(hook.wake)
+    return hook.guarded(method, hook.state.detector, *arguments)
+
+
+def _cuda_started() -> None:
     if _hook:
-        _hook.stop()
+        _hook.guarded(_hook.cuda_started)
+
+
+def _end() -> None:
+    if _hook:
+        _hook.end()
+
+
+def _end_child() -> None:
+    """In the main process, later exit handlers may still be at work."""
+    if sys.modules["multiprocessing"].parent_process():
+        _end()
 
 
 def _after_fork() -> None:
     global _hook, _starting
     if _hook:
         _hook.leave_to_parent()
-    _hook, _starting = None, threading.Lock()
+    _hook, _starting = None, threading.RLock()
+    if in_child:
+        in_child()
 
 
-atexit.register(_stop)
+atexit.register(_end)
 os.register_at_fork(after_in_child=_after_fork)

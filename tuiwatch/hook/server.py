@@ -66,6 +66,8 @@ class Server:
         for viewer in self._viewers:
             poller.register(viewer.link, select.POLLOUT if viewer.unsent else 0)
         ready = dict(poller.poll(max(0.0, timeout_s) * 1000))
+        if self._alarm and self._alarm.fileno() in ready:
+            self._alarm.recv(4096)
         for viewer in self._viewers[:]:
             if ready.get(viewer.link.fileno(), 0) & ~select.POLLOUT:
                 self._drop(viewer)
@@ -74,7 +76,7 @@ class Server:
         return self._listener is not None and self._listener.fileno() in ready and self._accept(self._listener)
 
     def interrupt(self) -> None:
-        """End this and every later wait. Any thread may call it."""
+        """End the current or the next wait. Any thread may call it."""
         with suppress(OSError):
             if self._alarm_button:
                 self._alarm_button.send(b".", socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)

@@ -1,54 +1,99 @@
-"""Gathers what the hook knows into a Job."""
+"""Holds the hook's parts, and gathers what they know into a Job."""
 
 import os
-import sys
-import threading
 import time
+from dataclasses import replace
 from typing import Any
 
+from tuiwatch.hook import identity, oom
+from tuiwatch.hook.budget import Budgets
 from tuiwatch.hook.census import Census
 from tuiwatch.hook.counters import Counters
+from tuiwatch.hook.detection import Detector
+from tuiwatch.hook.internals import Cuda
 from tuiwatch.hook.journal import Journal
-from tuiwatch.model.job import Allocator, Job
+from tuiwatch.hook.ledger import Ledger
+from tuiwatch.hook.progress import Progress
+from tuiwatch.hook.source import users_place
+from tuiwatch.hook.stages import Stages
+from tuiwatch.model.job import Allocator, Event, Job
 
-_RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
+_QUIET_S = 1.0
 
 
 class State:
     def __init__(self, torch: Any) -> None:
-        self._torch = torch
-        self._started = time.time()
-        self._lock = threading.RLock()
-        self._counters = Counters(torch)
-        self.census = Census(torch)
-        self.journal = Journal()
+        self.cuda = Cuda(torch)
+        self.ledger = Ledger(self.cuda, passive=False)
+        self.journal, self.progress, self.census = Journal(), Progress(), Census(torch)
+        self.stages = Stages(self.ledger, self.journal, self.progress)
+        self.detector = Detector(torch.is_grad_enabled, self.stages, self.progress, self.census)
+        self.budgets = Budgets(self.cuda)
+        self.ledger.on_new_device = self.budgets.settle
+        self.notes: dict[str, None] = {}
+        self._counters = Counters(self.cuda)
+        self._rank: int | None = None
+        self._job = Job(os.getpid(), time.time(), 0.0, str(torch.__version__), host=os.uname().nodename)
+
+    def is_quiet(self) -> bool:
+        """No stage has ended for long enough that the job's own thread will not count its tensors soon."""
+        pace = self.progress.pace()
+        return not self.stages.cuts or self.stages.quiet_s > max(_QUIET_S, 3 * ((pace and pace.step_s) or 0))
 
     def devices(self) -> tuple[Allocator, ...]:
-        with self._lock:
-            devices = self._counters.read()
-            for device in devices:
-                self.journal.peak(device.device, device.peak_allocated_bytes, None, None)
-            self.journal.sample(devices)
-            return devices
+        with self.ledger.lock:
+            self.stages.look()
+            return tuple(
+                self._device(index) for index, account in sorted(self.ledger.accounts.items()) if account.stats
+            )
 
     def job(self) -> Job:
-        devices = self.devices()
-        return Job(
-            os.getpid(),
-            self._started,
-            time.time(),
-            str(self._torch.__version__),
-            _rank(),
+        if not self._job.command:
+            self._job = replace(self._job, command=identity.command(), launch=identity.launch())
+        # A rank outlives its process group.
+        self._rank = self._rank if (rank := identity.rank()) is None else rank
+        with self.ledger.lock:
+            devices, stages, events = self.devices(), self.stages.rows(), self.journal.events
+            stage, step = self.stages.current, self.progress.step
+        return replace(
+            self._job,
+            time=time.time(),
+            rank=self._rank,
+            stage=stage,
+            step=step,
             devices=devices,
-            events=self.journal.events,
+            events=events,
             models=self.census.models,
-            notes=tuple(filter(None, [self._counters.note])),
+            notes=tuple(filter(None, [self.ledger.note, *self.notes.copy()])),
+            stages=stages,
+            pace=self.progress.pace(),
+            expandable_segments=bool(devices) and self.cuda.expandable_segments(),
+            stall=self.progress.stall(),
+            eval_with_grad=self.detector.eval_with_grad(),
         )
 
+    def mark(self, text: str) -> None:
+        with self.ledger.lock:
+            self.journal.add(Event("mark", time.time(), self.progress.step, self.stages.current, text=text))
 
-def _rank() -> int | None:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        return int(distributed.get_rank())
-    given = (os.environ.get(name, "") for name in _RANK_VARIABLES)
-    return next((int(value) for value in given if value.isdecimal() and len(value) < 10), None)
+    def out_of_memory(self, index: int, request_bytes: int, free_bytes: int) -> None:
+        """On the thread that asked for the memory, which in backward is one of autograd's own."""
+        self.census.take_if_affordable()
+        allocator = next((each for each in self.devices() if each.device == f"cuda:{index}"), None)
+        if allocator is None:
+            return
+        place = users_place() or users_place(self.detector.backward_thread)
+        facts = oom.examine(request_bytes, free_bytes, allocator, place)
+        with self.ledger.lock:
+            self.ledger.accounts[index].ooms += 1
+            step, stage = self.progress.step, self.stages.current
+            self.journal.add(Event("oom", time.time(), step, stage, allocator.device, request_bytes, oom=facts))
+
+    def _device(self, index: int) -> Allocator:
+        allocator = self._counters.allocator(index, self.ledger.accounts[index], self.census.holdings(f"cuda:{index}"))
+        return replace(
+            allocator,
+            recent_peak_bytes=self.stages.recent_peak_bytes(index),
+            growth=self.detector.growth(index),
+            budget=self.budgets.explanation(index, allocator.cap_bytes),
+        )

@@ -1,0 +1,60 @@
+from support.commands import GIB, MIB, TUIWATCH, snapshot
+
+
+def test_the_cap_comes_from_cudas_free_memory_and_not_from_nvidia_smi(machine, script):
+    job = script(
+        """
+        import torch, tuiwatch
+        first = tuiwatch.budget(reserve="1GiB")
+        caps, told = [first.cap_bytes], str(first)
+        kept = torch.empty(15 * GIB, dtype=torch.uint8, device="cuda")
+        for options in ({}, {"reserve": "40 gb"}, {"reserve": 0, "device": "cuda:0"}, {"fraction": 0.78}):
+            caps.append(tuiwatch.budget(**options).cap_bytes)
+        errors = []
+        for options in ({"reserve": "lots"}, {"reserve": -1}, {"fraction": 78}, {"device": 3}, {"device": "cpu"}):
+            try:
+                tuiwatch.budget(**options)
+            except ValueError as error:
+                errors.append(str(error).split()[1])
+        pause(caps=[round(cap / MIB) for cap in caps], told=told, errors=errors)
+        """,
+        machine("wsl").env(cuda=True),
+    )
+    own = job.next()
+    assert own["caps"] == [23058, 23058, 1024, 24082, 19160]
+    assert "cap 23058 MiB: 24082 free + 0 already reserved - 1024 reserve" in own["told"]
+    assert own["errors"] == ["reserve", "reserve", "fraction", "device", "device"]
+    [device] = job.job().devices
+    assert round(device.cap_bytes / MIB) == 19160 and "lowered to 0.78 of 24564" in device.budget
+
+
+def test_run_caps_each_device_as_it_is_first_used_and_no_other(machine, script):
+    node = machine()
+    node.set("gpu 2", "processes", "4242 C 30000")
+    job = script(
+        """
+        import torch
+        try:
+            torch.empty(75 * GIB, dtype=torch.uint8, device="cuda:5")
+            refused = False
+        except torch.OutOfMemoryError:
+            refused = True
+        kept = torch.empty(GIB, dtype=torch.uint8, device="cuda:2")
+        pause(refused=refused, unused=torch.cuda.get_per_process_memory_fraction(0))
+        """,
+        node.env(cuda=True),
+        launcher=(TUIWATCH, "run", "--reserve", "10GiB"),
+    )
+    assert job.next() == {"refused": True, "unused": 1.0}
+    [process] = snapshot(node.env(), "--pid", job.pid)["processes"]
+    room = (81920 - 768 - 414) * MIB - 10 * GIB
+    assert {each["device"]: each["cap_bytes"] for each in process["torch"]["devices"]} == {
+        "cuda:2": room - 30000 * MIB,
+        "cuda:5": room,
+    }
+    assert [use["index"] for use in process["gpus"]] == [2, 5]
+
+
+def test_without_a_gpu_a_budget_says_so(script):
+    job = script("import tuiwatch; made = tuiwatch.budget(); pause(cap=made.cap_bytes, told=str(made))")
+    assert job.next() == {"cap": None, "told": "no cap: there is no GPU, or tuiwatch is disabled"}

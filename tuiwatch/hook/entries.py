@@ -1,0 +1,86 @@
+"""Wraps the few entry points of torch that tell the stage. Nothing is left on any model."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from tuiwatch.hook import internals
+from tuiwatch.hook.detection import Detector
+
+
+class Gate:
+    """Calls inside the outermost one, on whatever thread, pass straight through."""
+
+    in_call = False
+    in_backward = False
+
+
+def install(torch: Any, gate: Gate, tell: Callable[..., object]) -> None:
+    """`tell` is given a method of Detector and its arguments. It must never raise."""
+    compiling = internals.compiling_test(torch)
+
+    def wrap_call(original: Any) -> Any:
+        @functools.wraps(original)
+        def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+            # The order matters: torch.compile would guard on whatever it reads before it knows to stop.
+            if compiling() or gate.in_call or gate.in_backward:
+                return original(self, *args, **kwargs)
+            try:
+                gate.in_call = True
+                followed = tell(Detector.module_called, self)
+                output = original(self, *args, **kwargs)
+                if followed:
+                    tell(Detector.module_returned)
+                return output
+            finally:
+                gate.in_call = False
+
+        internals.never_compile(torch, call, callees=False)
+        return call
+
+    def wrap_backward(original: Any) -> Any:
+        @functools.wraps(original)
+        def backward(*args: Any, **kwargs: Any) -> Any:
+            if compiling() or gate.in_backward:
+                return original(*args, **kwargs)
+            try:
+                gate.in_backward = True
+                tell(Detector.backward_begins)
+                return original(*args, **kwargs)
+            finally:
+                gate.in_backward = False
+                tell(Detector.backward_ends, gate.in_call)
+
+        internals.never_compile(torch, backward, callees=False)
+        return backward
+
+    # An optimizer that steps inside backward, a parameter at a time, is a part of backward.
+    def before_step(optimizer: Any, _args: object, _kwargs: object) -> None:
+        if not compiling() and not gate.in_backward:
+            tell(Detector.step_begins, optimizer)
+
+    def after_step(_optimizer: Any, _args: object, _kwargs: object) -> None:
+        if not compiling() and not gate.in_backward:
+            tell(Detector.step_ends)
+
+    for function in (tell, before_step, after_step):
+        internals.never_compile(torch, function)
+    internals.wrap_module_call(torch, wrap_call)
+    internals.wrap_backward(torch, wrap_backward)
+    optimizers = importlib.import_module("torch.optim.optimizer")
+    optimizers.register_optimizer_step_pre_hook(before_step)
+    optimizers.register_optimizer_step_post_hook(after_step)
+
+
+def notice_building(torch: Any, built: Callable[[Any, Any], None]) -> None:
+    """`built` is given each module that gets a parameter or a child, and the child."""
+    compiling = internals.compiling_test(torch)
+
+    def registered(module: Any, _name: str, member: Any) -> None:
+        if not compiling() and member is not None:
+            built(module, member)
+
+    internals.never_compile(torch, registered)
+    torch.nn.modules.module.register_module_module_registration_hook(registered)
+    torch.nn.modules.module.register_module_parameter_registration_hook(registered)

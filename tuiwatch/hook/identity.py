@@ -1,0 +1,39 @@
+"""Which process this is, among those that were launched together."""
+
+import os
+import sys
+
+from tuiwatch.masking import mask_command
+
+_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
+
+
+def rank() -> int | None:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return int(distributed.get_rank())
+    given = (os.environ.get(name, "") for name in (*_RANK_VARIABLES, *(["SLURM_PROCID"] if _is_slurm_task() else [])))
+    return next((int(value) for value in given if value.isdecimal() and len(value) < 10), None)
+
+
+def launch() -> str | None:
+    variables = os.environ
+    if _is_slurm_task():
+        return f"slurm-{variables['SLURM_JOB_ID']}-{variables['SLURM_STEP_ID']}"
+    if "TUIWATCH_LAUNCH" in variables:
+        return variables["TUIWATCH_LAUNCH"]
+    has_siblings = any(name in variables for name in _RANK_VARIABLES) or ("__mp_main__" in sys.modules and _is_child())
+    return f"{os.uname().nodename}-{os.getppid()}-{variables.get('TORCHELASTIC_RUN_ID', '')}" if has_siblings else None
+
+
+def command() -> tuple[str, ...]:
+    return mask_command([word[:4096] for word in sys.orig_argv[:500]])
+
+
+def _is_slurm_task() -> bool:
+    variables = os.environ
+    return "SLURM_JOB_ID" in variables and "SLURM_STEP_ID" in variables and variables.get("SLURM_NTASKS", "1") != "1"
+
+
+def _is_child() -> bool:
+    return sys.modules["multiprocessing"].parent_process() is not None

@@ -1,0 +1,38 @@
+"""Starts the hook in a job under `tuiwatch run`, whose options come in the environment."""
+
+import os
+from typing import Any
+
+from tuiwatch.hook import entries, runtime
+from tuiwatch.hook.api import disabled
+from tuiwatch.hook.budget import DEFAULT_RESERVE_BYTES, Budget
+
+
+def torch_imported(torch: Any) -> None:
+    if disabled():
+        return
+    runtime.in_child = lambda: _prepare(torch)
+    if hook := _prepare(torch):
+        hook.guarded(entries.notice_building, torch, _built)
+
+
+def _prepare(torch: Any) -> runtime.Hook | None:
+    if hook := runtime.ensure(torch, passive=os.environ.get("TUIWATCH_PASSIVE") == "1"):
+        hook.guarded(_apply_options, hook)
+    return runtime.current()
+
+
+def _apply_options(hook: runtime.Hook) -> None:
+    state = hook.state
+    state.census.roster.finds_all = True
+    reserve, fraction = os.environ.get("TUIWATCH_RESERVE"), os.environ.get("TUIWATCH_FRACTION")
+    if reserve or fraction:
+        reserve_bytes = int(reserve) if reserve else DEFAULT_RESERVE_BYTES
+        state.budgets.add(Budget(state.cuda, reserve_bytes, float(fraction) if fraction else None, None))
+
+
+def _built(module: Any, member: Any) -> None:
+    if hook := runtime.current():
+        hook.guarded(hook.state.census.roster.built, module, member)
+        if not hook.awake:
+            hook.guarded(hook.wake)

@@ -1,0 +1,61 @@
+"""Who else holds memory on a GPU, asked of NVML at an OOM, as PyTorch itself does for its message."""
+
+import ctypes
+import os
+from contextlib import suppress
+
+from tuiwatch.model.job import Neighbour
+
+_MOST_PROCESSES = 512
+_UNAVAILABLE = (1 << 64) - 1
+
+
+class _Entry(ctypes.Structure):
+    _fields_ = (("pid", ctypes.c_uint), ("bytes", ctypes.c_ulonglong), ("instances", ctypes.c_uint * 2))
+
+
+def holders(uuid: str | None, reserved_bytes: int) -> tuple[int | None, tuple[Neighbour, ...]]:
+    """The driver's figure for this process, and the other processes, largest first."""
+    sizes = _sizes(uuid) if uuid else {}
+    own_pid: int | None = os.getpid()
+    if own_pid not in sizes:
+        # In a container NVML gives host PIDs. Ours is the closest that holds all that we have reserved.
+        own_pid = min(
+            (pid for pid, size in sizes.items() if size and size >= reserved_bytes),
+            key=lambda pid: sizes[pid] or 0,
+            default=None,
+        )
+    others = sorted((pid for pid in sizes if pid != own_pid), key=lambda pid: -(sizes[pid] or 0))
+    named = own_pid == os.getpid()
+    return sizes.get(own_pid or 0), tuple(
+        Neighbour(pid, sizes[pid], _name(pid) if named else None) for pid in others[:8]
+    )
+
+
+def _sizes(uuid: str) -> dict[int, int | None]:
+    try:
+        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:
+        return {}
+    if nvml.nvmlInit_v2():
+        return {}
+    sizes: dict[int, int | None] = {}
+    handle = ctypes.c_void_p()
+    if any(
+        not nvml.nvmlDeviceGetHandleByUUID(f"{kind}-{uuid}".encode(), ctypes.byref(handle)) for kind in ("GPU", "MIG")
+    ):
+        for kind in ("Compute", "Graphics"):
+            # _v2 has had one layout throughout, which _v3 has not.
+            query = getattr(nvml, f"nvmlDeviceGet{kind}RunningProcesses_v2", None)
+            count, entries = ctypes.c_uint(_MOST_PROCESSES), (_Entry * (2 * _MOST_PROCESSES))()
+            if query and not query(handle, ctypes.byref(count), entries):
+                listed = entries[: count.value]
+                sizes |= {each.pid: None if each.bytes in (0, _UNAVAILABLE) else each.bytes for each in listed}
+    nvml.nvmlShutdown()
+    return sizes
+
+
+def _name(pid: int) -> str | None:
+    with suppress(OSError), open(f"/proc/{pid}/comm", errors="replace") as file:
+        return file.read().strip()
+    return None

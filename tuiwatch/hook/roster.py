@@ -1,0 +1,76 @@
+"""The job's models and optimizers, held weakly."""
+
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from tuiwatch.hook.outline import Node, outline, unwrapped
+
+_MOST_FOUND = 32
+
+
+class Weakly:
+    """A set by identity, since a module may define its own equality."""
+
+    def __init__(self) -> None:
+        self._references: dict[int, weakref.ref[Any]] = {}
+
+    def add(self, member: Any) -> bool:
+        """True if it is new."""
+        key, references = id(member), self._references
+        if key in references:
+            return False
+        references[key] = weakref.ref(member, lambda _: references.pop(key, None))
+        return True
+
+    def discard(self, key: int) -> None:
+        self._references.pop(key, None)
+
+    def __bool__(self) -> bool:
+        return bool(self._references)
+
+    def __iter__(self) -> "Iterator[weakref.ref[Any]]":
+        return iter(self._references.copy().values())
+
+
+class Roster:
+    def __init__(self) -> None:
+        self.optimizers = Weakly()
+        self.finds_all = False
+        """Otherwise models are found only while none has been named."""
+        self._named, self._called, self._built = Weakly(), Weakly(), Weakly()
+
+    @property
+    def has_named(self) -> bool:
+        return bool(self._named)
+
+    def name(self, model: Any) -> bool:
+        return self._named.add(unwrapped(model))
+
+    def called(self, module: Any) -> bool:
+        return (self.finds_all or not self._named) and self._called.add(unwrapped(module))
+
+    def built(self, module: Any, child: Any = None) -> None:
+        self._built.add(module)
+        self._built.discard(id(child))
+
+    def trees(self) -> list[Node]:
+        """The named models, then the largest found ones that are part of no other."""
+        trees = [tree for model in self._named if (tree := outline(model))]
+        if self._named and not self.finds_all:
+            return trees
+        named = {tree.key for tree in trees}
+        covered = {node.key for tree in trees for node in tree.walk()}
+        found = [
+            (tree, {node.key for node in tree.walk()})
+            for each in (*self._called, *self._built)
+            if (tree := outline(each))
+        ]
+        for tree, keys in sorted(found, key=lambda pair: -len(pair[1])):
+            if tree.key in covered:
+                if all(tree.key != each.key for each in trees):
+                    self._built.discard(tree.key)
+            elif not keys & named and len(trees) < len(named) + _MOST_FOUND:
+                covered |= keys
+                trees.append(tree)
+        return trees

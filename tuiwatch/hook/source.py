@@ -1,0 +1,42 @@
+"""Where in its code a thread is. Frames are never kept: they would pin tensors."""
+
+import linecache
+import os
+import sys
+from types import FrameType
+
+from tuiwatch.masking import mask_command
+from tuiwatch.model.job import Place
+
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+
+
+def users_place(thread: int | None = None) -> Place | None:
+    """The innermost line outside every library; failing that, outside torch."""
+    fallback = None
+    frame = _top(thread)
+    while frame:
+        file = frame.f_code.co_filename
+        if not file.startswith((_OURS, "<frozen")):
+            if not ("-packages/" in file or file.startswith(_STANDARD_LIBRARY)):
+                return _place(frame)
+            if "-packages/" in file and "/torch/" not in file:
+                fallback = fallback or _place(frame)
+        frame = frame.f_back
+    return fallback
+
+
+def innermost_place(thread: int | None) -> Place | None:
+    frame = _top(thread)
+    return _place(frame) if frame else None
+
+
+def _top(thread: int | None) -> FrameType | None:
+    return sys._getframe() if thread is None else sys._current_frames().get(thread)
+
+
+def _place(frame: FrameType) -> Place:
+    file, line = frame.f_code.co_filename, frame.f_lineno or 0
+    [code] = mask_command([linecache.getline(file, line).strip()[:200]])
+    return Place(file, line, frame.f_code.co_name, code)
