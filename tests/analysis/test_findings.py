@@ -63,10 +63,11 @@ def test_near_cap_starts_at_nine_tenths():
     ("ending", "time", "word"),
     [
         (None, NOW, "caught"),
-        (Ending(NOW), NOW, "caught"),
+        (Ending(NOW), NOW - 60, "caught"),
+        (Ending(NOW), NOW, "then the job ended"),
         (FATAL, NOW, "fatal"),
         (Ending(NOW, "KeyError: 1"), NOW - 60, "caught"),
-        (Ending(NOW, killed=True), NOW, "then the job died"),
+        (Ending(NOW, killed=True), NOW, "then the job ended"),
     ],
 )
 def test_a_device_gets_one_oom_finding_with_its_count_and_outcome(ending, time, word):

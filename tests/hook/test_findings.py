@@ -45,9 +45,17 @@ def test_eval_without_no_grad(findings_of):
     assert clue.kept_bytes >= 8 * MIB and "model.eval()" in clue.place.code
 
 
-def test_a_validation_loop_that_sums_losses_with_gradients_on_shows_both(findings_of):
-    _, findings = findings_of("model.eval(); total = 0\nfor _ in range(30):\n    total += model(batch()).sum()")
-    eventually(lambda: set(findings()) == {"eval-with-grad", "leak"})
+def test_a_validation_loop_that_sums_losses_with_gradients_on_is_blamed_for_its_oom(findings_of):
+    _, findings = findings_of("""
+model.eval(); train(); train(); total = 0
+try:
+    while True:
+        total += model(batch(100_000)).sum()
+except torch.OutOfMemoryError:
+    pass
+""")
+    assert set(findings()) == {"eval-with-grad", "leak", "oom"}
+    assert "no_grad" in findings()["oom"]["advice"]
 
 
 def test_a_stalled_job_shows_where_it_waits_and_a_job_near_its_cap_says_so(findings_of):

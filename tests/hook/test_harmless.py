@@ -154,3 +154,27 @@ def test_a_job_out_of_descriptors_is_not_interrupted_and_still_gets_its_peak(mac
     )
     assert job.next() == {"peak": 1 << 30}
     assert "Too many open files" in job.stderr
+
+
+def test_an_exception_from_the_jobs_signal_handler_reaches_the_job(machine, script):
+    job = script(
+        """
+        import signal, torch, tuiwatch
+        def preempt(*_):
+            raise TimeoutError
+        signal.signal(signal.SIGALRM, preempt)
+        tuiwatch.watch(model := torch.nn.Linear(1, 1).cuda())
+        for _ in range(200):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.002)
+                for _ in range(100_000):
+                    with tuiwatch.stage("busy"):
+                        tuiwatch.step()
+                sys.exit("swallowed")
+            except TimeoutError:
+                pass
+        """,
+        machine().env(cuda=True),
+    )
+    job.finish()
+    assert job.stderr == ""

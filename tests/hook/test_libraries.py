@@ -149,3 +149,50 @@ def test_lightning(machine, script):
     job.next()
     assert counts(job) == {"steps": 6, "forward": 6, "backward": 6, "optimizer": 6, "eval": 3}
     assert [(model.name, model.parameters) for model in job.job().models] == [("Net", 81)]
+
+
+def test_transforms_losses_and_frozen_helpers_belong_to_the_stage_that_they_serve(machine, script):
+    job = script(
+        """
+        import threading, torch
+        class Slow(torch.nn.Module):
+            forward = staticmethod(time.sleep)
+        encoder, student, teacher = (torch.nn.Linear(8, 8).cuda() for _ in range(3))
+        transform, criterion, x = torch.nn.ReLU(), torch.nn.MSELoss(), torch.ones(8, device="cuda")
+        optimizer = torch.optim.SGD(student.parameters(), lr=0.1)
+        for step in range(6):
+            with torch.no_grad():
+                latent = encoder(transform(x))
+            output = student(latent)
+            with torch.no_grad():
+                target = teacher(latent)
+            criterion(output, target).backward()
+            optimizer.step()
+            if step == 0:
+                threading.Thread(target=Slow(), args=[999], daemon=True).start()
+        pause()
+        for _ in range(5):
+            batch = transform(x)
+            with torch.no_grad():
+                output = student(batch)
+            criterion(output, x)
+        pause()
+        def fail():
+            raise KeyError
+        try:
+            optimizer.step(fail)
+        except KeyError:
+            import tuiwatch
+            with tuiwatch.stage("load"):
+                pass
+        pause()
+        """,
+        machine().env(cuda=True),
+        launcher=RUN,
+    )
+    job.next()
+    assert counts(job) == {"steps": 6, "forward": 6, "backward": 6, "optimizer": 6}
+    job.next()
+    assert counts(job) == {"steps": 6, "forward": 6, "backward": 6, "optimizer": 6, "eval": 1}
+    job.next()
+    assert job.job().stage is None

@@ -2,14 +2,15 @@
 
 import pytest
 
-from support.commands import GIB, MIB, TUIWATCH, snapshot, tuiwatch
+from support.commands import GIB, MIB, TUIWATCH, eventually, snapshot, tuiwatch
 
 RUN = (TUIWATCH, "run")
 
 # It knows nothing of tuiwatch. With --measure, it takes each stage's peak the usual way.
 EVAL_PEAKS = """
     import contextlib, torch
-    model = torch.nn.Sequential(torch.nn.Linear(1024, 8192), torch.nn.BatchNorm1d(8192), torch.nn.Linear(8192, 4096)).cuda()
+    from torch import nn
+    model = nn.Sequential(nn.Linear(1024, 8192), nn.BatchNorm1d(8192), nn.Linear(8192, 4096)).cuda()
     optimizer = torch.optim.Adam(model.parameters())
     peaks = {}
 
@@ -136,7 +137,8 @@ RANDOM_USE = """
         start = [torch.cuda.memory_allocated(each) for each in range(2)]
         with tuiwatch.stage(name):
             for _ in range(chance.randrange(4)):
-                kept.append(torch.empty(chance.choice([300, 70_000, 3 * MIB, 50 * MIB]), dtype=torch.uint8, device=index))
+                size = chance.choice([300, 70_000, 3 * MIB, 50 * MIB])
+                kept.append(torch.empty(size, dtype=torch.uint8, device=index))
                 start[index] = max(start[index], torch.cuda.memory_allocated(index))
                 while kept and chance.random() < 0.5:
                     kept.pop(chance.randrange(len(kept)))
@@ -202,12 +204,16 @@ def test_a_fault_in_the_hook_turns_it_off_and_leaves_the_jobs_peak_whole(machine
                 raise ZeroDivisionError("odd\\nmodel")
         with tuiwatch.stage("first"):
             torch.empty(GIB, dtype=torch.uint8, device="cuda")
+        pause()
         for _ in range(3):
             Awkward(2, 2)(torch.ones(2)).sum().backward()
         pause(peak=torch.cuda.max_memory_allocated(), ours=tuiwatch.peak_bytes())
         """,
         machine().env(cuda=True),
     )
+    job.next()
+    eventually(lambda: tuiwatch("report").returncode == 0)
     assert job.next() == {"peak": GIB, "ours": GIB}
     job.finish()
+    assert "turned itself off" in tuiwatch("report").stdout
     assert job.stderr == "tuiwatch: the hook is off, and the job goes on (ZeroDivisionError: odd model)\n"

@@ -18,10 +18,10 @@ def use_less(job: Job, device: Allocator, stage: str | None, request_bytes: int 
     """The one change that is likely to save most."""
     parts = breakdown(device)
     passing = parts.activations + request_bytes
-    if device.growth:
-        return "Stop the leak: keep loss.item() or .detach(), not tensors with a graph."
     if job.eval_with_grad:
         return "Evaluate under torch.no_grad()."
+    if device.growth:
+        return "Stop the leak: keep loss.item() or .detach(), not tensors with a graph."
     if stage == "eval":
         return "Use a smaller batch for evaluation."
     if stage == "optimizer" or parts.optimizer > max(passing, parts.parameters):

@@ -18,9 +18,9 @@ def latest_ooms(job: Job) -> dict[str | None, Event]:
 
 
 def outcome(job: Job, event: Event) -> Literal["caught", "fatal"] | None:
-    """None if the job died just afterwards without naming it."""
+    """None if the job ended just afterwards without naming it, as one that logs its error and exits does."""
     ending = job.ending
-    if ending is None or not (ending.error or ending.killed):
+    if ending is None:
         return "caught"
     if any(later.time > event.time for later in oom_events(job)):
         return "caught"
@@ -51,6 +51,8 @@ def oom_advice(job: Job, event: Event) -> str:
     if oom is None:
         return "Use a smaller batch."
     device, request = oom.allocator, event.bytes or 0
+    if device.growth or job.eval_with_grad:  # whatever else is done, memory would fill again
+        return use_less(job, device, event.stage, request)
     if oom.cause == "fragmentation":
         return defragment(job)
     if oom.cause == "cap":

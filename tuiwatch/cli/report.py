@@ -66,7 +66,7 @@ def _rank(job: Job) -> Rank:
     here = job.host == socket.gethostname()
     if job.ending or (here and _alive(job)):
         return Rank(job, state_of(job.ending))
-    if not here and time.time() - job.time < _RECENT_S:
+    if job.hook_fault or (not here and time.time() - job.time < _RECENT_S):
         return Rank(job, "unknown")
     return Rank(replace(job, ending=Ending(job.time, killed=True)), "killed")
 

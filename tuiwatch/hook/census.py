@@ -38,7 +38,7 @@ class Census:
         self._tally = Tally(torch, self._backward)
         self._gradients: dict[int, Gradients] = {}
         self._existing: list[Gradients] = []
-        self.has_news = False
+        self.has_news = self._asked = False
         self._steps_to_count = self._backwards_to_count = _FIRST_STEPS
         self.roster = Roster()
         self.models: tuple[Model, ...] = ()
@@ -61,7 +61,9 @@ class Census:
             self.take_if_affordable()
 
     def backward_begins(self) -> None:
-        self._look_for_gradients()
+        if self._asked:
+            self._asked = False
+            self._look_for_gradients()
         self._backward.running = True
 
     def backward_ends(self) -> None:
@@ -77,6 +79,7 @@ class Census:
 
     def holdings(self, device: str) -> Holdings:
         """Gradients that a running backward makes are not counted until it returns."""
+        self._asked = True
         self._look_for_gradients()
         tally, gradient_bytes = self._tally, sum(each.by_device[device] for each in self._existing)
         return Holdings(tally.parameters[device], tally.buffers[device], gradient_bytes, tally.optimizer[device])

@@ -1,119 +1,95 @@
-"""Tells the stage from the job's outermost module calls, backward passes and optimizer steps.
+"""Tells the stage from the job's outermost model calls, backward passes and optimizer steps.
 
-`forward` and `eval` last until something else begins, so that they include the loss.
+A pass, `forward` or `eval`, lasts until something else begins, so that it includes the loss.
 """
 
 import threading
-import time
-import weakref
 from collections.abc import Callable
-from dataclasses import replace
+from enum import Enum
 from typing import Any
 
 from tuiwatch.hook import internals
+from tuiwatch.hook.callees import Callee, Callees
 from tuiwatch.hook.census import Census
 from tuiwatch.hook.growth import Floors
 from tuiwatch.hook.ledger import Span
-from tuiwatch.hook.outline import unwrapped
 from tuiwatch.hook.progress import Progress
-from tuiwatch.hook.source import users_place
 from tuiwatch.hook.stages import Stages
-from tuiwatch.model.job import EvalWithGrad, Growth
+from tuiwatch.hook.suspicion import BACKWARD_IS_LATE_S, Suspicion
+from tuiwatch.model.job import Growth
 
-_BACKWARD_IS_LATE_S = 1.0
 _CALLS_OF_A_LOOP = 4
-_MOST_CALLEES = 256
 
 
-class _Callee:
-    """What is known of a module that the job calls itself."""
+class Call(Enum):
+    """What to do about a call of a model."""
 
-    def __init__(self, module: Any) -> None:
-        self.module = weakref.ref(module)
-        self.has_parameters = next(module.parameters(), None) is not None
-        self.trains_in_eval_mode = False
-        self.is_compiler_output = not self.has_parameters and internals.is_graph(module)
-        """torch.compile runs these with gradients off, whatever the stage."""
+    PLAIN = 1
+    REPORT_RETURN = 2
 
 
 class Detector:
     def __init__(self, grad_enabled: Callable[[], bool], stages: Stages, progress: Progress, census: Census) -> None:
         self._grad_enabled = grad_enabled
         self._stages, self._progress, self._census = stages, progress, census
-        self._callees: dict[int, _Callee] = {}
+        self._callees = Callees(census)
+        self.suspicion = Suspicion()
         self._stepping = False
-        self._with_grad = False
-        self._first: _Callee | None = None
-        """The callee that opened this forward or eval."""
-        self._suspect: EvalWithGrad | None = None
-        """The open stage began in eval mode with gradients on. If backward follows, it was a forward."""
-        self._suspect_callee: _Callee | None = None
-        self._suspect_start: list[Span] = []
+        self._first: Callee | None = None
+        """The callee that opened this pass."""
+        self._members: set[int] = set()
         self._calls = 0
+        self._with_grad = False
         self._before_backward: str | None = None
-        self._returned_at: float | None = None
-        self._culprit: EvalWithGrad | None = None
+        self._cut_short = False
         self._step_floors: dict[int, Floors] = {}
         self._call_floors: dict[int, Floors] = {}
         self.backward_thread: int | None = None
 
-    def module_called(self, module: Any) -> bool:
-        """True if `module_returned` should follow."""
+    def module_called(self, module: Any) -> Call | None:
+        """None if the module is no model."""
+        callee = self._callees.model(module)
+        if callee is None:
+            return None
         self._progress.active()
-        callee = self._callees.get(id(module))
-        if callee is None or callee.module() is not module:
-            callee = self._meet(module)
-        if callee.is_compiler_output:
-            return False
-        with_grad, detected = self._grad_enabled(), self._stages.detected
-        if detected in ("forward", "eval") and with_grad == self._with_grad:
-            again = callee is self._first
-            trains = with_grad and (module.training or callee.trains_in_eval_mode)
-            # Another module, such as a loss or a frozen teacher, belongs to the pass that is under way.
-            after_many = self._suspect and trains and callee.has_parameters and self._calls >= _CALLS_OF_A_LOOP
-            if after_many:
-                self._convict()
-            elif not again or trains == (detected == "forward"):
-                if again and with_grad:
-                    self._called_again()
-                return False
-        elif self._stepping and not callee.has_parameters:
-            return False
-        return self._begin_pass(module, callee, with_grad)
+        with_grad, first = self._grad_enabled(), self._first
+        trains = with_grad and (module.training or callee.trains_in_eval_mode)
+        if first and self._stages.detected in ("forward", "eval") and first.has_parameters >= callee.has_parameters:
+            if callee is first and with_grad == self._with_grad:
+                if not with_grad or self._stages.detected == ("forward" if trains else "eval"):
+                    return self._called_again(module, callee)
+            elif self._joins(callee, first, with_grad, trains):
+                if len(self._members) < 100:
+                    self._members.add(callee.key)
+                return Call.PLAIN
+        return self._begin_pass(module, callee, with_grad, trains)
 
     def module_returned(self) -> None:
-        self._returned_at = time.monotonic()
-        before = {span.device: span.allocated_bytes for span in self._suspect_start}
-        kept = [(span.allocated_bytes - before.get(span.device, 0), span.device) for span in self._stages.look()]
-        if self._suspect and kept:
-            self._suspect = replace(self._suspect, kept_bytes=max(0, max(kept)[0]), device=f"cuda:{max(kept)[1]}")
+        self.suspicion.call_returned(self._stages.look())
 
     def backward_begins(self) -> None:
         self._progress.active()
+        self.suspicion.acquit()
         detected = self._stages.detected
-        if self._suspect and self._suspect_callee:
-            self._suspect_callee.trains_in_eval_mode = True
-        if detected == "eval" and self._with_grad:
+        # With no pass, no model was called in plain sight, as when a compiled function holds the call.
+        if detected == "eval" or (detected is None and self._stages.cuts and self._first is None):
             self._stages.relabel("forward")
-        elif detected is None and self._stages.cuts and self._first is None:
-            # No module was called in plain sight, as when the whole step is one compiled function.
-            self._stages.relabel("forward")
-        self._suspect, self._call_floors = None, {}
-        self._before_backward = self._stages.detected
+        self._before_backward, self._call_floors, self._cut_short = self._stages.detected, {}, False
         self._census.backward_begins()
         self.backward_thread = threading.get_ident()
         self._stages.switch("backward")
 
     def backward_ends(self, in_call: bool) -> None:
         self.backward_thread, self._first = None, self._first if in_call else None
-        self._stages.switch(self._before_backward if in_call else "optimizer" if self._stepping else None, resumed=True)
+        after = self._before_backward if in_call else "optimizer" if self._is_stepping() else None
+        self._stages.switch(after, resumed=True)
         self._census.backward_ends()
 
     def step_begins(self, optimizer: Any) -> None:
         self._census.add_optimizer(optimizer)
+        self.suspicion.convict()
         if self._stages.detected != "optimizer":
-            self._convict()
-            self._stages.switch("optimizer")
+            self._stages.switch_or_extend("optimizer")
         self._stepping = True
 
     def step_ends(self) -> None:
@@ -139,52 +115,65 @@ class Detector:
     def leave(self, token: object, in_call: bool) -> None:
         self._stages.leave(token, self._carried_over(in_call))
 
-    def eval_with_grad(self) -> EvalWithGrad | None:
-        waited = self._returned_at is not None and time.monotonic() - self._returned_at > _BACKWARD_IS_LATE_S
-        return self._culprit or (self._suspect if waited else None)
+    def cut_short(self) -> None:
+        """An OOM or the job's end: no backward will come for the open pass."""
+        self._cut_short = True
+        if self._calls > 1:
+            self.suspicion.convict()
 
     def growth(self, index: int) -> Growth | None:
         # Calls pile up memory in any unrolled loop, until its backward comes.
-        by_call = self._call_floors.get(index) if self._stages.quiet_s > 2 * _BACKWARD_IS_LATE_S else None
-        by_step = self._step_floors.get(index)
+        is_late = self._cut_short or self._stages.quiet_s > 2 * BACKWARD_IS_LATE_S
+        by_call, by_step = self._call_floors.get(index) if is_late else None, self._step_floors.get(index)
         return (by_step.growth() if by_step else None) or (by_call.growth() if by_call else None)
+
+    def _is_stepping(self) -> bool:
+        """A step that raises tells nobody that it has ended."""
+        self._stepping = self._stepping and internals.is_in_optimizer_step()
+        return self._stepping
 
     def _carried_over(self, in_call: bool) -> str | None:
         """The user's stage ends a pass whose call has returned, but not one that it is a part of."""
-        if in_call or self._stepping:
-            return self._stages.detected
-        return None
+        return self._stages.detected if in_call or self._is_stepping() else None
 
-    def _meet(self, module: Any) -> _Callee:
-        if len(self._callees) >= _MOST_CALLEES:
-            self._callees.clear()
-        callee = self._callees[id(module)] = _Callee(module)
-        if callee.has_parameters:
-            self._census.found(module)
-        return callee
-
-    def _begin_pass(self, module: Any, callee: _Callee, with_grad: bool) -> bool:
-        suspected = self._suspect_callee.module() if self._suspect_callee else None
-        if suspected is not None and suspected.training:
-            self._convict()
-        self._census.pass_begins(stepped=self._progress.step > 0)
-        trains = with_grad and (module.training or callee.trains_in_eval_mode)
-        spans = self._stages.switch("forward" if trains else "eval")
-        self._with_grad, self._first, self._calls = with_grad, callee, 1
-        if trains or not with_grad or self._culprit or not any(each.requires_grad for each in module.parameters()):
+    def _joins(self, callee: Callee, first: Callee, with_grad: bool, trains: bool) -> bool:
+        """Whether this call belongs to the pass that is under way."""
+        in_forward, in_a_loop = self._stages.detected == "forward", self._calls >= _CALLS_OF_A_LOOP
+        if with_grad == self._with_grad:
+            if trains and in_a_loop and self.suspicion.suspect:
+                self.suspicion.convict()
+                return False
+            return with_grad or not in_forward or not self._callees.is_optimized(callee)
+        if not with_grad:
+            return in_forward and callee.key != first.key and not self._callees.is_optimized(callee)
+        if in_a_loop or callee.key in self._members or self._callees.is_optimized(first):
             return False
-        self._suspect = EvalWithGrad(type(unwrapped(module)).__name__, place=users_place())
-        self._suspect_callee, self._suspect_start, self._returned_at = callee, spans, None
+        self._stages.relabel("forward")
+        first.assists, self._first, self._with_grad, self._calls = True, callee, True, 1
         return True
 
-    def _convict(self) -> None:
-        """Training has gone on, and no backward came for the suspect."""
-        self._culprit, self._suspect = self._culprit or self._suspect, None
+    def _begin_pass(self, module: Any, callee: Callee, with_grad: bool, trains: bool) -> Call:
+        self.suspicion.convict_if_back_in_training()
+        self._census.pass_begins(stepped=self._progress.step > 0)
+        assists = callee.assists and not with_grad and not self._callees.is_optimized(callee)
+        spans = self._stages.switch("forward" if trains or assists else "eval")
+        self._with_grad, self._first, self._calls, self._members = with_grad, callee, 1, {callee.key}
+        suspected = with_grad and not trains and self.suspicion.arouse(module, callee, spans)
+        return Call.REPORT_RETURN if suspected else Call.PLAIN
 
-    def _called_again(self) -> None:
+    def _called_again(self, module: Any, callee: Callee) -> Call:
         self._calls += 1
-        if self._stages.detected == "forward" or self._suspect or self._culprit:
-            _add(self._call_floors, self._stages.look(), "call")
+        in_forward = self._stages.detected == "forward"
+        spans = []
+        if self._with_grad and (in_forward or self.suspicion.suspect or self.suspicion.culprit):
+            _add(self._call_floors, spans := self._stages.look(), "call")
+        if in_forward and self._calls == _CALLS_OF_A_LOOP and not (self._with_grad and module.training):
+            # What was taken for a part of training has turned out to be a loop of its own.
+            self._stages.relabel("eval")
+            callee.trains_in_eval_mode = False
+            if self._with_grad and self.suspicion.arouse(module, callee, spans):
+                return Call.REPORT_RETURN
+        return Call.PLAIN
 
     def _stepped(self, spans: list[Span], samples: float = 0, tokens: float = 0) -> None:
         self._progress.advance(samples, tokens)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tuiwatch.hook import internals
-from tuiwatch.hook.detection import Detector
+from tuiwatch.hook.detection import Call, Detector
 
 
 class Gate:
@@ -21,16 +21,22 @@ def install(torch: Any, gate: Gate, tell: Callable[..., object]) -> None:
     compiling = internals.compiling_test(torch)
 
     def wrap_call(original: Any) -> Any:
+        is_dispatcher = internals.only_dispatches(original)
+
         @functools.wraps(original)
         def call(self: Any, *args: Any, **kwargs: Any) -> Any:
             # The order matters: torch.compile would guard on whatever it reads before it knows to stop.
-            if compiling() or gate.in_call or gate.in_backward:
+            if compiling():
+                return original(self, *args, **kwargs)
+            if gate.in_call or gate.in_backward or not (answer := tell(Detector.module_called, self)):
+                # Standing in for torch's own dispatcher saves as much time as this wrapper costs.
+                if is_dispatcher and self._compiled_call_impl is None:
+                    return self._call_impl(*args, **kwargs)
                 return original(self, *args, **kwargs)
             try:
                 gate.in_call = True
-                followed = tell(Detector.module_called, self)
                 output = original(self, *args, **kwargs)
-                if followed:
+                if answer is Call.REPORT_RETURN:
                     tell(Detector.module_returned)
                 return output
             finally:

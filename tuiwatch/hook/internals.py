@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from types import FrameType
 from typing import Any
 
 Stats = dict[str, Any]
@@ -149,6 +150,18 @@ def is_tracing(torch: Any) -> bool:
 
 def is_graph(module: Any) -> bool:
     return any(kind.__name__ == "GraphModule" for kind in type(module).__mro__)
+
+
+def only_dispatches(call: Any) -> bool:
+    """Whether Module.__call__ does no more than choose between these two, which `entries` then does itself."""
+    return getattr(getattr(call, "__code__", None), "co_names", ()) == ("_compiled_call_impl", "_call_impl")
+
+
+def is_in_optimizer_step() -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame and not (frame.f_code.co_name == "wrapper" and frame.f_code.co_filename.endswith("optim/optimizer.py")):
+        frame = frame.f_back
+    return frame is not None
 
 
 def wrap_module_call(torch: Any, wrap: Callable[[Any], Any]) -> None:

@@ -15,7 +15,7 @@ _SAME_PEAK_RATIO = 1.01
 class Journal:
     def __init__(self) -> None:
         self._events: list[Event] = []
-        self._highest: dict[int, int] = {}
+        self.highest: dict[int, int] = {}
         self._marked: dict[int, Event] = {}
         self._trail: deque[tuple[Reading, ...]] = deque(maxlen=_TRAIL_S)
         self._trail_second = 0
@@ -37,9 +37,7 @@ class Journal:
 
     def peak(self, index: int, size_bytes: int, step: int | None, stage: str | None) -> None:
         """Record a new high. One that only edges past the last takes its place."""
-        if size_bytes <= self._highest.get(index, 0):
-            return
-        self._highest[index] = size_bytes
+        self.highest[index] = size_bytes
         event = Event("peak", time.time(), step, stage, f"cuda:{index}", size_bytes)
         last = self._marked.get(index)
         if last and last.stage == stage and size_bytes < (last.bytes or 0) * _SAME_PEAK_RATIO and last in self._events:

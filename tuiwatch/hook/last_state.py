@@ -13,7 +13,8 @@ from tuiwatch.wire.stream import message
 
 KEPT_LAUNCHES = 20
 _KEPT_FILES = 2000
-_YOUNG_S = 60.0
+_YOUNG_S = 10.0
+_DRAFT_IS_ABANDONED_S = 60.0
 _PERIOD_S = {"young": 1.0, "old": 5.0}
 
 
@@ -23,6 +24,7 @@ class LastState:
         self._path: str | None = None
         self._began = time.monotonic()
         self._written_at = 0.0
+        self._job: Job | None = None
 
     def is_due(self) -> bool:
         now = time.monotonic()
@@ -30,7 +32,7 @@ class LastState:
 
     def write(self, job: Job) -> None:
         """Raises OSError."""
-        self._written_at = time.monotonic()
+        self._written_at, self._job = time.monotonic(), job
         if self._path is None or not os.path.isdir(self._directory):
             os.makedirs(self._directory, mode=0o700, exist_ok=True)
             os.chmod(self._directory, 0o700)
@@ -40,13 +42,18 @@ class LastState:
             self._prune(launch)
         write_whole(self._path, message(replace(job, stall=None) if job.ending else job), 0o600, sync=False)
 
+    def add_fault(self, fault: str) -> None:
+        """Or the silence from here on would read as a kill. Raises OSError."""
+        if self._job:
+            self.write(replace(self._job, hook_fault=fault))
+
     def _prune(self, own_launch: str) -> None:
         files = []
         for entry in os.scandir(self._directory):
             with suppress(OSError):  # another rank prunes too
                 if entry.name.endswith(places.LAST_STATE_SUFFIX):
                     files.append((entry.stat().st_mtime, entry.name))
-                elif entry.name.endswith(".draft") and time.time() - entry.stat().st_mtime > _YOUNG_S:
+                elif entry.name.endswith(".draft") and time.time() - entry.stat().st_mtime > _DRAFT_IS_ABANDONED_S:
                     os.unlink(entry.path)
         kept = {own_launch}
         for place, (_, name) in enumerate(sorted(files, reverse=True)):

@@ -59,9 +59,11 @@ class Ledger:
         for index, account in self.accounts.items():
             stats = self._cuda.read(index)
             if not self.passive:
-                self._cuda.reset_peaks(index)
+                # In this order, an exception from a signal handler cannot cost the job its peaks.
                 _keep_peaks(account.hidden, stats)
             spans.append(self._span(index, account, stats))
+            if not self.passive:
+                self._cuda.reset_peaks(index)
             allocated = stats["allocated_bytes"]["all"]
             account.high_bytes = account.start_bytes = allocated["current"]
             account.peak_at_cut_bytes = allocated["peak"] if self.passive else allocated["current"]

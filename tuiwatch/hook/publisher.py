@@ -26,6 +26,7 @@ class Publisher:
         self._server, self._disk = Server(), LastState()
         self._thread: threading.Thread | None = None
         self._stopping = False
+        self._fault: str | None = None
         self._ending: Ending | None = None
         self._saved = threading.Event()
         self._saved.set()
@@ -36,6 +37,9 @@ class Publisher:
             # Signals must reach the job's own threads, or they would not interrupt its waits.
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {signal.SIGSEGV, signal.SIGBUS})
             guarded(self._serve)
+            if self._fault:
+                with suppress(OSError):
+                    self._disk.add_fault(self._fault)
             self._server.close(unlink=True)
 
         self._server.listen()
@@ -50,11 +54,15 @@ class Publisher:
             self._saved.wait(_OOM_WAIT_S)
             self._waited_at = time.monotonic()
 
-    def stop(self, ending: Ending | None = None) -> None:
+    def give_up(self, fault: str) -> None:
+        self._fault, self._stopping = fault, True
+        self._server.interrupt()
+
+    def stop(self, ending: Ending) -> None:
         self._ending, self._stopping = ending, True
         self._server.interrupt()
         # A thread that is inside torch while the interpreter shuts down can abort the process.
-        if ending and self._thread:
+        if self._thread:
             self._thread.join(_EXIT_WAIT_S)
 
     def leave_to_parent(self) -> None:
@@ -77,7 +85,6 @@ class Publisher:
             self._tell(greeted=False)
 
     def _tick(self) -> None:
-        self._state.journal.sample(self._state.devices())
         self._state.stages.tick()
         with suppress(OSError):  # tried again at the next tick
             self._server.listen()
@@ -86,6 +93,7 @@ class Publisher:
         state, urgent = self._state, not self._saved.is_set()
         saving = urgent or self._ending is not None or self._disk.is_due()
         if not (saving or self._server.watched):
+            state.devices()
             return
         if state.is_quiet() and (self._server.watched or time.monotonic() - self._census_at > _UNWATCHED_CENSUS_S):
             self._census_at = time.monotonic()

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from tuiwatch.hook import entries, internals
 from tuiwatch.hook.publisher import Publisher
+from tuiwatch.hook.source import comes_from_signal_handler
 from tuiwatch.hook.state import State
 from tuiwatch.masking import mask_command
 from tuiwatch.model.job import Ending
@@ -37,9 +38,11 @@ class Hook:
         try:
             return action(*arguments)
         except Exception as error:
+            if comes_from_signal_handler(error):
+                raise
             if self.on:
                 self.on = False
-                self._publisher.stop()
+                self._publisher.give_up(_in_words(error))
                 complain(error)
             return None
 
@@ -66,6 +69,7 @@ class Hook:
 
     def end(self) -> None:
         if self.on and self.awake:
+            self.guarded(self.state.detector.cut_short)
             if self.state.census.has_news:
                 self.guarded(self.state.census.take)
             self._publisher.stop(Ending(time.time(), _uncaught_error()))
@@ -83,8 +87,11 @@ class Hook:
 
 def complain(error: BaseException) -> None:
     with suppress(OSError, ValueError, AttributeError):
-        cause = " ".join(f"{type(error).__name__}: {error}".split())
-        sys.stderr.write(f"tuiwatch: the hook is off, and the job goes on ({cause})\n")
+        sys.stderr.write(f"tuiwatch: the hook is off, and the job goes on ({_in_words(error)})\n")
+
+
+def _in_words(error: BaseException) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())
 
 
 def _uncaught_error() -> str | None:

@@ -2,7 +2,9 @@
 
 import linecache
 import os
+import signal
 import sys
+import traceback
 from types import FrameType
 
 from tuiwatch.masking import mask_command
@@ -40,3 +42,17 @@ def _place(frame: FrameType) -> Place:
     file, line = frame.f_code.co_filename, frame.f_lineno or 0
     [code] = mask_command([linecache.getline(file, line).strip()[:200]])
     return Place(file, line, frame.f_code.co_name, code)
+
+
+def comes_from_signal_handler(error: BaseException) -> bool:
+    """A handler of the job's can run, and raise, in the middle of our code. It is given the frame below its own."""
+    handlers = (signal.getsignal(number) for number in signal.valid_signals())
+    codes = {getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers}
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        values = [each for value in frame.f_locals.values() for each in (value if type(value) is tuple else [value])]
+        is_ours = frame.f_code.co_filename.startswith(_OURS)
+        if not is_ours and (
+            frame.f_code in codes or any(value is frame.f_back for value in values if value is not None)
+        ):
+            return True
+    return False

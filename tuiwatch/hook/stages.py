@@ -13,6 +13,8 @@ from tuiwatch.model.job import Stage
 _MOST_NAMES = 100
 _OVERFLOW = "(other stages)"
 _RECENT_TICKS = 2
+_SETTLED_STEPS = 10
+_INSTANT_S = 0.0003
 
 
 class _Record:
@@ -61,12 +63,19 @@ class Stages:
         """End the detected stage and begin another. Returns what the ended stretch held."""
         with self._ledger.lock:
             spans, now = self._ledger.cut(), time.monotonic()
-            self._note_peaks(spans)
+            self._note_peaks(spans, now)
             self._credit(self._records, spans, now)
             self.detected, self._resumed = detected, resumed
             self._since, self._since_wall = now, time.time()
             self.cuts += 1
             return spans
+
+    def switch_or_extend(self, detected: str) -> None:
+        """Save a read of the allocator by taking in the instant since the last stage ended."""
+        if self.detected or self._progress.step < _SETTLED_STEPS or time.monotonic() - self._since > _INSTANT_S:
+            self.switch(detected)
+        else:
+            self.detected, self._resumed = detected, False
 
     def relabel(self, detected: str) -> None:
         """The open stretch has turned out to be another stage."""
@@ -94,7 +103,7 @@ class Stages:
     def look(self) -> list[Span]:
         with self._ledger.lock:
             spans = self._ledger.look()
-            self._note_peaks(spans)
+            self._note_peaks(spans, time.monotonic())
             return spans
 
     def rows(self) -> tuple[Stage, ...]:
@@ -110,16 +119,19 @@ class Stages:
     def recent_peak_bytes(self, index: int) -> int | None:
         return max((highs[index] for highs in tuple(self._recent) if index in highs), default=None)
 
-    def _note_peaks(self, spans: list[Span]) -> None:
+    def _note_peaks(self, spans: list[Span], now: float) -> None:
         recent = self._recent[-1]
         for index, least, _, allocated in spans:
-            self._journal.peak(index, least, self._progress.step, self.current)
+            if least > self._journal.highest.get(index, 0):
+                self._journal.peak(index, least, self._progress.step, self.current)
             # A stretch that has lasted long may have had its peak long ago.
-            high = least if self.quiet_s < 2 else allocated
+            high = least if now - self._since < 2 else allocated
             if high > recent.get(index, 0):
                 recent[index] = high
 
     def _credit(self, records: dict[str, _Record], spans: list[Span], now: float) -> None:
+        if not (self._own or self.detected):
+            return
         names = {name for _, name in self._own} if self._own else set()
         if self.detected and self.detected not in names:
             names.add(self.detected)

@@ -43,9 +43,11 @@ class State:
     def devices(self) -> tuple[Allocator, ...]:
         with self.ledger.lock:
             self.stages.look()
-            return tuple(
+            devices = tuple(
                 self._device(index) for index, account in sorted(self.ledger.accounts.items()) if account.stats
             )
+            self.journal.sample(devices)
+            return devices
 
     def job(self) -> Job:
         if not self._job.command:
@@ -69,7 +71,7 @@ class State:
             pace=self.progress.pace(),
             expandable_segments=bool(devices) and self.cuda.expandable_segments(),
             stall=self.progress.stall(),
-            eval_with_grad=self.detector.eval_with_grad(),
+            eval_with_grad=self.detector.suspicion.verdict(),
         )
 
     def mark(self, text: str) -> None:
@@ -78,6 +80,7 @@ class State:
 
     def out_of_memory(self, index: int, request_bytes: int, free_bytes: int) -> None:
         """On the thread that asked for the memory, which in backward is one of autograd's own."""
+        self.detector.cut_short()
         self.census.take_if_affordable()
         allocator = next((each for each in self.devices() if each.device == f"cuda:{index}"), None)
         if allocator is None:

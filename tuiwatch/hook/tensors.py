@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from tuiwatch.hook import internals
+from tuiwatch.hook.source import comes_from_signal_handler
 
 
 class Unreadable(Exception):
@@ -30,6 +31,8 @@ def pieces(torch: Any, tensor: Any) -> list[Piece]:
     try:
         storage, storage_bytes = internals.storage_of(tensor)
     except RuntimeError as error:  # such as what vmap or functional_call has put in a parameter's place
+        if comes_from_signal_handler(error):
+            raise
         raise Unreadable(str(error)) from None
     element_bytes = tensor.element_size()
     # expand() inflates the count of elements, and FSDP frees a storage under its tensor.

@@ -184,6 +184,8 @@ class Job:
     stall: Stall | None = None
     eval_with_grad: EvalWithGrad | None = None
     ending: Ending | None = None
+    hook_fault: str | None = None
+    """What turned the hook off, after which nothing is known."""
 
     def device(self, name: str | None) -> Allocator | None:
         return next((device for device in self.devices if device.device == name), None)

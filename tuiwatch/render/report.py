@@ -39,6 +39,8 @@ def _fate(rank: Rank) -> str:
     age = duration((job.ending.time if job.ending else job.time) - job.started)
     if job.ending:
         return f"After {age}, PID {job.pid} {ending_words(job.ending)}"
+    if job.hook_fault:
+        return f"After {age}, the hook of PID {job.pid} turned itself off ({job.hook_fault}); the rest is unknown."
     if rank.state == "running":
         return f"After {age}, PID {job.pid} is still running."
     return f"Whether PID {job.pid} still runs is unknown: it is on another host, and had run for {age}."

@@ -20,7 +20,7 @@ def oom(frame: Frame) -> Iterator[Finding]:
             device = job.device(name)
             count = max(device.ooms if device else 0, sum(each.device == name for each in oom_events(job)))
             message = f"Out of memory on {name or 'a GPU'}"
-            message += f" ({outcome(job, event) or 'then the job died'}, {'once' if count == 1 else f'{count} times'})"
+            message += f" ({outcome(job, event) or 'then the job ended'}, {'once' if count == 1 else f'{count} times'})"
             message += f": asked for {size(event.bytes)}"
             message += f" in {event.stage}" if event.stage else ""
             message += "" if event.step is None else f" at step {event.step}"
@@ -47,6 +47,8 @@ def fragmentation(frame: Frame) -> Iterator[Finding]:
         latest = latest_ooms(job)
         for device in job.devices:
             event, split = latest.get(device.device), device.split_bytes
+            if device.growth or job.eval_with_grad:
+                continue  # any card that fills up has some cache in pieces at the end
             if event and event.oom and event.oom.cause == "fragmentation":
                 cache = size(event.oom.allocator.cache_bytes)
                 harm = f"{size(event.bytes)} could not be had, with {cache} of cache in pieces"

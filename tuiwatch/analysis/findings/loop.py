@@ -22,7 +22,7 @@ def leak(frame: Frame) -> Iterator[Finding]:
                 high = max(device.allocated_bytes, device.recent_peak_bytes or 0)
                 left = max(0, limit - high) // growth.bytes_each
                 message += f": about {left:,} {unit}s until the limit of {size(limit)}"
-            advice = "Keep loss.item() or .detach() in sums and lists, not tensors with a graph."
+            advice = "Unless a buffer is filling on purpose, keep loss.item() or .detach(), not tensors with a graph."
             yield Finding("leak", process.pid, gpus_of(job, device.device), f"{message}.", advice)
 
 
