@@ -106,6 +106,7 @@ SCENES = [
     Scene("light", training, (100, 30), theme=LIGHT),
     Scene("titanx4", titanx4, (80, 24)),
     Scene("layers", large_model, (80, 24), keys=("l",)),
+    Scene("tree", large_model, (100, 30), keys=("l", "down", *["right"] * 5, "down")),
 ]
 WATCH_S = {training: 85, large_model: 1, titanx4: 12}
 

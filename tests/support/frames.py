@@ -1,6 +1,7 @@
 """Frames for tests of what is pure: seeded random ones, and a plain one."""
 
 import dataclasses
+import math
 import types
 import typing
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ from support.commands import GIB, MIB
 from tuiwatch.model.frame import Frame, GpuUse, Host, Process
 from tuiwatch.model.gpu import Driver, Gpu
 from tuiwatch.model.job import Allocator, Event, Job, Neighbour, Oom, Place, Stage
-from tuiwatch.model.layers import Layer, Model
+from tuiwatch.model.layers import Layer, Model, Tensor
 
 _AWKWARD = [
     "cuda:0",
@@ -82,6 +83,41 @@ def job(**fields):
     events = (Event("peak", NOW, 2000, "eval", "cuda:0", 3 * GIB),)
     plain = {"devices": (allocator(),), "models": (Model("Net", layers),), "events": events}
     return Job(**({"pid": 100, "started": NOW - 60, "time": NOW} | plain | fields))
+
+
+def weight(name, shape=(1024, 1024), device="cuda:0", **fields):
+    count = math.prod(shape)
+    plain = {"dtype": "bfloat16", "bytes": 2 * count, "parameters": count, "trainable": True}
+    return Tensor(name, shape, device=device, **(plain | fields))
+
+
+def layer(name, *tensors, **fields):
+    weights = [each for each in tensors if not each.buffer]
+    sums = {
+        "parameters": sum(each.parameters for each in weights),
+        "trainable_parameters": sum(each.parameters for each in weights if each.trainable),
+        "devices": {at.device: sum(each.bytes for each in weights if each.device == at.device) for at in weights},
+        "dtypes": tuple(dict.fromkeys(each.dtype for each in weights)),
+        "buffer_bytes": sum(each.bytes for each in tensors if each.buffer),
+        "gradient_bytes": sum(each.gradient_bytes for each in weights),
+        "optimizer_bytes": sum(each.optimizer_bytes for each in weights),
+    }
+    return Layer(name, "Block", tensors=tensors, **(sums | fields))
+
+
+def mixture(blocks=4, experts=8):
+    """A model with experts, a tied head and a small buffer."""
+    tensors = [weight("attn.q.weight"), weight("attn.q.bias", (1024,)), weight("norm.weight", (1024,))]
+    tensors += [weight(f"mlp.experts.{n}.{part}.weight") for n in range(experts) for part in ("gate", "up", "down")]
+    block = layer("layers.0", *tensors)
+    layers = (
+        layer("embed", weight("weight", (4096, 1024))),
+        block,
+        *(dataclasses.replace(block, name=f"layers.{n}", tensors=(), like=1) for n in range(1, blocks)),
+        layer("rotary", weight("inv_freq", (64,), buffer=True, parameters=0)),
+        layer("head", weight("weight", (4096, 1024), bytes=0, parameters=0, tied_to="embed.weight"), tied_to="embed"),
+    )
+    return Model("Mixture", layers)
 
 
 def stages(**peaks):

@@ -3,11 +3,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.commands import GIB
-from support.frames import NOW, frame, gpu, job, process
+from support.frames import NOW, frame, gpu, job, mixture, process, values
+from tuiwatch.model.layers import Model
 from tuiwatch.render.text import plain_text
 from tuiwatch.tui.controller import Actions, Controller
 
-PROCESSES = [process(1, GIB, user="ann"), process(2, 5 * GIB, user="bob"), process(3, 2 * GIB, job=job())]
+PROCESSES = [
+    process(1, GIB, user="ann"),
+    process(2, 5 * GIB, user="bob"),
+    process(3, 2 * GIB, job=job(models=(mixture(),))),
+]
 FRAME = frame([gpu(0), gpu(1)], PROCESSES)
 
 
@@ -70,6 +75,42 @@ def test_a_paused_screen_stands_still_and_saves_what_it_shows(monitor):
     assert "Later" in monitor.press(" ")
 
 
+def test_the_tree_opens_from_a_range_to_a_tensor_and_closes_again(monitor):
+    assert monitor.cursor("l", "down") == ["+", "layers.0-3"]
+    assert "experts.0-7 ×8" in monitor.press("enter", "down", "right", "down", "down", "down", "right")
+    assert monitor.cursor(*["right"] * 6) == ["gate.weight", "cuda:0"]
+    assert "layers.0.mlp.experts.0.gate.weight  1024×1024" in monitor.press()
+    assert monitor.cursor("left") == ["-", "experts.0"]
+    assert monitor.cursor(*["left"] * 12) == ["+", "layers.0-3"]
+
+
+@pytest.mark.parametrize(
+    ("search", "found"), [("Q.BIAS", "q.bias"), ("2.mlp.experts.5.up", "up.weight"), ("inv", "inv_freq")]
+)
+def test_the_trees_filter_finds_what_is_closed_and_leaves_the_processes_alone(monitor, search, found):
+    before = monitor.press("l", "down", "enter")
+    text = monitor.press("/", *search, "enter")
+    assert found in text and "embed" not in text and "Matching" in text
+    assert monitor.press("escape") == before
+    assert "None matches" in monitor.press("/", *"zz", "enter")
+    assert monitor.pids("l") == [3, 2, 1]
+
+
+def test_the_tree_sorts_by_size_and_back(monitor):
+    assert monitor.cursor("l", ".", "home") == ["+", "layers.0-3"]
+    assert monitor.cursor(",", "home") == ["+", "embed"]
+
+
+def test_a_long_tree_keeps_its_heading_columns_and_cursor_as_it_scrolls_and_changes(monitor):
+    monitor.controller.show(frame(processes=[process(job=job(models=(mixture(60, 266),)))]))
+    heading = monitor.press("l", "down", "enter").splitlines()[2]
+    assert monitor.cursor("pagedown", "pagedown") == ["+", "layers.41"]
+    monitor.controller.show(frame(processes=[process(job=job(models=(mixture(60, 266),)))]))
+    assert monitor.cursor() == ["+", "layers.41"]
+    text = monitor.press("end")
+    assert text.splitlines()[2] == heading and "Total" in text
+
+
 KEYS = [
     *"?hjklpst/,. eK模",
     "up",
@@ -99,3 +140,17 @@ def test_no_run_of_keys_frames_and_sizes_breaks_the_screen(happenings):
         else:
             controller.show(happening)
         assert len(controller.rows(width, width // 3)) == width // 3
+
+
+@given(
+    st.lists(values(Model) | st.just(mixture()), min_size=1, max_size=2),
+    st.lists(st.sampled_from([*"/,.ae1", "enter", "right", "right", "left", "down", "up", "end", "backspace"])),
+    st.integers(0, 170),
+)
+def test_no_run_of_keys_breaks_the_tree_of_any_model(models, keys, width):
+    controller = Monitor().controller
+    controller.show(frame(processes=[process(job=job(models=tuple(models)))]))
+    for key in ("l", *keys):
+        assert controller.press(key)
+        text = plain_text(controller.rows(width, width // 3), width)
+        assert text.count("\n") == width // 3 and text.replace("\n", "").isprintable()

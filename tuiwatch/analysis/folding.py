@@ -1,42 +1,72 @@
 """Folds identical neighbouring layers into ranges."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
-from tuiwatch.model.layers import Layer
+from tuiwatch.model.layers import Layer, bytes_by_device
+from tuiwatch.units import MIB
 
-
-@dataclass(frozen=True, slots=True)
-class Fold:
-    """Layers that differ only in the number that ends their names."""
-
-    layers: tuple[Layer, ...]
-
-    @property
-    def first(self) -> Layer:
-        return self.layers[0]
-
-    @property
-    def name(self) -> str:
-        return self.first.name + (f"-{_split(self.layers[-1].name)[1]}" if len(self.layers) > 1 else "")
-
-    @property
-    def parameters(self) -> int:
-        return self.first.parameters * len(self.layers)
-
-    @property
-    def bytes(self) -> int:
-        return self.first.bytes * len(self.layers)
+T = TypeVar("T")
 
 
-def fold(layers: Sequence[Layer]) -> list[Fold]:
-    runs: list[list[Layer]] = []
-    for layer in layers:
-        if runs and _follows(runs[-1][-1], layer):
-            runs[-1].append(layer)
+def fold(layers: Iterable[Layer]) -> list[Layer]:
+    return [summed(run) for run in runs(layers, alike)]
+
+
+def runs(items: Iterable[T], follows: Callable[[T, T], bool]) -> list[list[T]]:
+    found: list[list[T]] = []
+    for item in items:
+        if found and follows(found[-1][-1], item):
+            found[-1].append(item)
         else:
-            runs.append([layer])
-    return [Fold(tuple(run)) for run in runs]
+            found.append([item])
+    return found
+
+
+def numbered_after(earlier: str, later: str) -> bool:
+    """Numbers may skip, since a module without parameters is no layer."""
+    (stem, number), (later_stem, later_number) = _split(earlier), _split(later)
+    return number is not None and later_number is not None and stem == later_stem and later_number > number
+
+
+def alike(earlier: Layer, later: Layer) -> bool:
+    """Activations break a range only where they differ as a checkpointed block's do from the others'."""
+    less, more = sorted((earlier.kept_bytes or 0, later.kept_bytes or 0))
+    return numbered_after(earlier.name, later.name) and _form(earlier) == _form(later) and more <= 2 * less + MIB
+
+
+def range_name(names: Sequence[str]) -> str:
+    return names[0] + (f"-{_split(names[-1])[1]}" if len(names) > 1 else "")
+
+
+def folded_names(names: Iterable[str]) -> list[str]:
+    """Only unbroken runs, since no count stands beside them."""
+
+    def is_next(earlier: str, later: str) -> bool:
+        return numbered_after(earlier, later) and _split(later)[1] == (_split(earlier)[1] or 0) + 1
+
+    return [range_name(run) for run in runs(names, is_next)]
+
+
+def summed(layers: Sequence[Layer]) -> Layer:
+    """A range as one layer. Its layers run in turn, so their transients do not add up."""
+    kept = [layer.kept_bytes for layer in layers if layer.kept_bytes is not None]
+    first = layers[0]
+    return Layer(
+        range_name([layer.name for layer in layers]),
+        first.kind,
+        sum(layer.parameters for layer in layers),
+        sum(layer.trainable_parameters for layer in layers),
+        bytes_by_device(layers),
+        first.dtypes,
+        first.offloaded,
+        first.tied_to,
+        sum(layer.buffer_bytes for layer in layers),
+        sum(layer.gradient_bytes for layer in layers),
+        sum(layer.optimizer_bytes for layer in layers),
+        sum(kept) if kept else None,
+        max((layer.transient_bytes for layer in layers if layer.transient_bytes is not None), default=None),
+    )
 
 
 def _split(name: str) -> tuple[str, int | None]:
@@ -44,7 +74,7 @@ def _split(name: str) -> tuple[str, int | None]:
     return stem, int(name[len(stem) :]) if 0 < len(name) - len(stem) < 10 else None
 
 
-def _shape(layer: Layer) -> tuple[object, ...]:
+def _form(layer: Layer) -> tuple[object, ...]:
     return (
         layer.kind,
         layer.parameters,
@@ -54,11 +84,3 @@ def _shape(layer: Layer) -> tuple[object, ...]:
         layer.offloaded,
         layer.tied_to,
     )
-
-
-def _follows(earlier: Layer, later: Layer) -> bool:
-    """Numbers may skip, since a module without parameters is no layer."""
-    (stem, number), (later_stem, later_number) = _split(earlier.name), _split(later.name)
-    if number is None or later_number is None:
-        return False
-    return stem == later_stem and later_number > number and _shape(earlier) == _shape(later)

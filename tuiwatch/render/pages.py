@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from tuiwatch.analysis.findings import Finding
 from tuiwatch.analysis.history import History
 from tuiwatch.model.frame import Frame, Process
-from tuiwatch.model.job import Job
 from tuiwatch.render.breakdown import breakdown_pane
 from tuiwatch.render.findings import findings_pane
 from tuiwatch.render.layers import layer_map
@@ -31,6 +30,13 @@ KEYS = (
     ("Space", "pause"),
     ("s", "save a snapshot in the current directory"),
 )
+_TREE_KEYS = (
+    ("→, Enter", "open a range, a layer or a submodule; Enter also closes it"),
+    ("←", "close it, or go to its parent"),
+    ("/", "filter by name, down to single tensors"),
+    (", .", "sort by the model's order or by size"),
+    ("Kept", "activations held for backward; Transient is the most that a call adds"),
+)
 _TERMS = (
     ("Driver", "what nvidia-smi shows: reserved, plus the CUDA context and libraries"),
     ("Tensors", "allocated by PyTorch now; Peak is the most ever, between samples too"),
@@ -42,7 +48,7 @@ _TERMS = (
 
 def help_page(width: int) -> list[Row]:
     rows = []
-    for title, entries in (("Keys", KEYS), ("Terms", _TERMS)):
+    for title, entries in (("Keys", KEYS), ("Terms", _TERMS), ("In the layer map", _TREE_KEYS)):
         rows.append(rule(title, width))
         for name, meaning in entries:
             rows += wrap(meaning, width, lead=(f" {name:11}", "bold cyan"))
@@ -66,5 +72,5 @@ def process_page(
     return rows + layer_map(job.models, width)
 
 
-def layers_page(job: Job, width: int) -> list[Row]:
-    return layer_map(job.models, width) or [rule("Layers", width), row(("No model is watched yet.", "dim"))]
+def no_layers_page(width: int) -> list[Row]:
+    return [rule("Layers", width), row(("No model is watched yet.", "dim"))]

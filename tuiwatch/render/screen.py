@@ -7,11 +7,12 @@ from tuiwatch.model.gpu import Gpu
 from tuiwatch.render.findings import findings_page
 from tuiwatch.render.gpus import gpu_pane, title_row
 from tuiwatch.render.overview import overview
-from tuiwatch.render.pages import help_page, layers_page, process_page
+from tuiwatch.render.pages import help_page, no_layers_page, process_page
 from tuiwatch.render.peaks import peaks_page
 from tuiwatch.render.processes import hook_hint, hook_notes
 from tuiwatch.render.text import BLANK, Row, clean, crop_start, exactly, flow, row, row_width, rule, spread
-from tuiwatch.render.view import View, selected
+from tuiwatch.render.tree import tree_page
+from tuiwatch.render.view import View, selected, tree_models
 
 _OVERVIEW_KEYS = (
     "q quit",
@@ -25,20 +26,26 @@ _OVERVIEW_KEYS = (
     ", . sort",
     "space pause",
 )
+_TREE_KEYS = ("q quit", "esc back", "→ open", "← close", "/ filter", ", . sort", "? help", "s snapshot", "p peaks")
 _PAGE_KEYS = ("q quit", "esc back", "↑↓ scroll", "l layers", "p peaks", "f findings", "s snapshot", "? help")
 
 
 def screen(frame: Frame, history: History, view: View, width: int, height: int) -> tuple[list[Row], int]:
     """The rows, and how far the page really scrolled."""
     room = max(0, height - 2)
+    keys: tuple[str, ...] = _PAGE_KEYS
     if view.page == "overview":
+        keys = _OVERVIEW_KEYS
         body, scroll, place = overview(frame, history, view, width, room), 0, ""
+    elif models := tree_models(frame, view):
+        keys = _TREE_KEYS
+        body, scroll, place = tree_page(models, view.tree, view.scroll, width, room)
     else:
         page = _page(frame, history, view, width, room)
         scroll = max(0, min(view.scroll, len(page) - room))
         body = exactly(page[scroll:], room)
         place = f"{scroll + 1}-{scroll + room} of {len(page)}" if len(page) > room else ""
-    return [title_row(frame, width), *body, _foot(view, place, width)][:height], scroll
+    return [title_row(frame, width), *body, _foot(view, keys, place, width)][:height], scroll
 
 
 def _page(frame: Frame, history: History, view: View, width: int, height: int) -> list[Row]:
@@ -55,20 +62,21 @@ def _page(frame: Frame, history: History, view: View, width: int, height: int) -
         return process_page(frame, chosen, history, width, max(10, height * 2 // 5), findings(frame))
     if chosen.job is None:
         return _unhooked(chosen, width)
-    return layers_page(chosen.job, width) if view.page == "layers" else peaks_page(chosen.job, width)
+    return no_layers_page(width) if view.page == "layers" else peaks_page(chosen.job, width)
 
 
 def _unhooked(process: Process, width: int) -> list[Row]:
     return [rule(f"PID {process.pid}", width), *(hook_notes(process, width) or hook_hint(width))]
 
 
-def _foot(view: View, place: str, width: int) -> Row:
+def _foot(view: View, named: tuple[str, ...], place: str, width: int) -> Row:
     if view.typing:
-        typed = row(("filter: ", "bold cyan"), crop_start(clean(view.search), max(1, width - 9)), (" ", "reverse"))
+        search = view.tree.search if view.page == "layers" else view.search
+        typed = row(("filter: ", "bold cyan"), crop_start(clean(search), max(1, width - 9)), (" ", "reverse"))
         return spread(typed, row(("Enter keeps, Esc clears", "dim")), width)
     if view.message:
         return row((crop_start(clean(view.message), width), "bold"))
     state = row((" PAUSED ", "bold reverse yellow")) if view.paused else row((place, "dim"))
-    hints = (hint.rpartition(" ") for hint in (_OVERVIEW_KEYS if view.page == "overview" else _PAGE_KEYS))
+    hints = (hint.rpartition(" ") for hint in named)
     keys = [row((key, "bold cyan"), (f" {action}", "dim")) for key, _, action in hints]
     return spread(flow(keys, width - row_width(state) - 1)[0], state, width)

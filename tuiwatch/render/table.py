@@ -24,29 +24,55 @@ class Column(Generic[T]):
     spare: int = 0
     """Columns with the highest number are dropped first; 0 never is."""
     keep_end: bool = False
+    indented: bool = False
+    """A tree's indent and mark stay when the name is cut."""
+    room: int = 0
+    """The width that it wants for items that are yet to come."""
+
+
+class Layout(Generic[T]):
+    """Widths that suit these items, and then hold for any other."""
+
+    def __init__(self, columns: Sequence[Column[T]], items: Sequence[T], width: int) -> None:
+        self._columns, self._items = columns, items
+        self._texts = [[_span(column.cell(item)) for item in items] if column.cell else [] for column in columns]
+        wanted = [
+            min(column.most, max([len(column.title), column.room, *(cells(text) for text, _ in own)]))
+            if column.cell
+            else column.most
+            for column, own in zip(columns, self._texts, strict=True)
+        ]
+        widths, gap = _widths(columns, wanted, width)
+        last = max(widths, default=0)
+        self._places = [(place, room, "" if place == last else gap) for place, room in widths.items()]
+
+    def heading(self, marked: str = "") -> Row:
+        spans: list[Span] = []
+        for place, room, end in self._places:
+            column = self._columns[place]
+            style = "bold underline" if marked and column.title == marked else "dim"
+            spans += [(_align(column.title, column, room), style), (end, "")]
+        return tuple(spans)
+
+    def row(self, item: T, number: int | None = None) -> Row:
+        """`number` is its place among the items that set the widths, if it is one of them."""
+        spans: list[Span] = []
+        for place, room, end in self._places:
+            column = self._columns[place]
+            if column.draw:
+                spans += [*fit(column.draw(item, room), room), (end, "")]
+            elif column.cell:
+                text, style = _span(column.cell(item)) if number is None else self._texts[place][number]
+                spans.append((_align(text, column, room) + end, style))
+        return tuple(spans)
+
+    def rows(self, marked: str = "") -> list[Row]:
+        return [self.heading(marked), *(self.row(item, number) for number, item in enumerate(self._items))]
 
 
 def table(columns: Sequence[Column[T]], items: Sequence[T], width: int, marked: str = "") -> list[Row]:
     """A heading, then a row an item. The heading named `marked` is the one that sorts."""
-    texts = [[_span(column.cell(item)) for item in items] if column.cell else [] for column in columns]
-    wanted = [
-        min(column.most, max([len(column.title), *(cells(text) for text, _ in own)])) if column.cell else column.most
-        for column, own in zip(columns, texts, strict=True)
-    ]
-    widths, gap = _widths(columns, wanted, width)
-    rows: list[list[Span]] = [[] for _ in range(len(items) + 1)]
-    for place, room in widths.items():
-        column = columns[place]
-        end = gap if place != max(widths) else ""
-        style = "bold underline" if marked and column.title == marked else "dim"
-        rows[0] += [(_align(column.title, column, room), style), (end, "")]
-        for number, item in enumerate(items):
-            if column.draw:
-                rows[number + 1] += [*fit(column.draw(item, room), room), (end, "")]
-            else:
-                text, style = texts[place][number]
-                rows[number + 1].append((_align(text, column, room) + end, style))
-    return [tuple(spans) for spans in rows]
+    return Layout(columns, items, width).rows(marked)
 
 
 def _span(cell: Cell) -> Span:
@@ -56,7 +82,8 @@ def _span(cell: Cell) -> Span:
 def _align(text: str, column: Column[T], room: int) -> str:
     size = cells(text)
     if size > room:
-        text = (crop_start if column.keep_end else crop)(text, room)
+        lead = min(room, len(text) - len(text.lstrip(" +-"))) if column.indented else 0
+        text = text[:lead] + (crop_start if column.keep_end else crop)(text[lead:], room - lead)
         size = cells(text)
     return text + " " * (room - size) if column.left else " " * (room - size) + text
 

@@ -4,12 +4,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from tuiwatch.analysis.tree import Key
 from tuiwatch.model.frame import Frame, Process
 from tuiwatch.model.gpu import Gpu
 from tuiwatch.model.job import Allocator
+from tuiwatch.model.layers import Model
 from tuiwatch.render.processes import DEFAULT_SORT
 
 Page = Literal["overview", "details", "layers", "peaks", "findings", "help"]
+
+
+@dataclass(frozen=True, slots=True)
+class TreeView:
+    cursor: Key = ()
+    opened: frozenset[Key] = frozenset()
+    search: str = ""
+    by_size: bool = False
+    unfiltered: "TreeView | None" = None
+    """What clearing the filter goes back to."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +37,7 @@ class View:
     typing: bool = False
     paused: bool = False
     message: str = ""
+    tree: TreeView = TreeView()
 
 
 def selected(frame: Frame, processes: Sequence[Process], view: View) -> Process | Gpu | None:
@@ -33,6 +46,12 @@ def selected(frame: Frame, processes: Sequence[Process], view: View) -> Process 
     if chosen or view.page != "overview":
         return chosen
     return processes[0] if processes else frame.gpus[0] if frame.gpus else None
+
+
+def tree_models(frame: Frame, view: View) -> tuple[Model, ...]:
+    """The models whose tree is on the screen."""
+    process = frame.process(view.pid) if view.page == "layers" else None
+    return process.job.models if process and process.job else ()
 
 
 def selected_device(process: Process, view: View) -> Allocator | None:

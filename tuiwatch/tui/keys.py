@@ -5,7 +5,8 @@ from dataclasses import replace
 from tuiwatch.model.frame import Frame, Process
 from tuiwatch.model.gpu import Gpu
 from tuiwatch.render.processes import SORTS, listed
-from tuiwatch.render.view import Page, View, selected, selected_device
+from tuiwatch.render.view import Page, TreeView, View, selected, selected_device, tree_models
+from tuiwatch.tui.tree_keys import TREE_KEYS, climb, searched
 
 _FAR = 1 << 30
 _LONGEST_SEARCH = 200
@@ -13,8 +14,13 @@ _PAGES: dict[str, Page] = {"enter": "details", "l": "layers", "p": "peaks"}
 
 
 def navigate(view: View, key: str, frame: Frame, page_rows: int) -> View:
+    models = tree_models(frame, view)
     if view.typing:
-        return _type(view, key)
+        typing = key not in ("enter", "escape")
+        if view.page == "layers":
+            return replace(view, typing=typing, tree=searched(view.tree, _typed(view.tree.search, key), models))
+        gpu_index = None if len(key) == 1 else view.gpu_index
+        return replace(view, typing=typing, search=_typed(view.search, key), gpu_index=gpu_index)
     moves = {
         "up": -1,
         "k": -1,
@@ -25,6 +31,13 @@ def navigate(view: View, key: str, frame: Frame, page_rows: int) -> View:
         "home": -_FAR,
         "end": _FAR,
     }
+    if models:
+        if key in moves or key in TREE_KEYS:
+            return replace(view, tree=climb(view.tree, key, moves.get(key, 0), models))
+        if key == "/":
+            return replace(view, typing=True)
+        if key == "escape" and view.tree.search:
+            return replace(view, tree=searched(view.tree, "", models))
     if key in ("?", "h"):
         return _open(view, "help")
     if key == "f":
@@ -62,12 +75,12 @@ def navigate(view: View, key: str, frame: Frame, page_rows: int) -> View:
     return view
 
 
-def _type(view: View, key: str) -> View:
-    if key in ("enter", "escape"):
-        return replace(view, typing=False, search=view.search if key == "enter" else "")
+def _typed(search: str, key: str) -> str:
+    if key == "escape":
+        return ""
     if key == "backspace":
-        return replace(view, search=view.search[:-1])
-    return replace(view, search=(view.search + key)[:_LONGEST_SEARCH], gpu_index=None) if len(key) == 1 else view
+        return search[:-1]
+    return (search + key)[:_LONGEST_SEARCH] if len(key) == 1 else search
 
 
 def _open(view: View, page: Page) -> View:
@@ -78,7 +91,9 @@ def _open(view: View, page: Page) -> View:
 def _select(view: View, chosen: Process | Gpu) -> View:
     if isinstance(chosen, Gpu):
         return replace(view, pid=None, gpu_index=chosen.index, device=None)
-    return replace(view, pid=chosen.pid, gpu_index=None, device=view.device if view.pid == chosen.pid else None)
+    if view.pid == chosen.pid:
+        return replace(view, gpu_index=None)
+    return replace(view, pid=chosen.pid, gpu_index=None, device=None, tree=TreeView())
 
 
 def _moved(frame: Frame, processes: list[Process], chosen: Process | Gpu, by: int) -> Process | Gpu:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from tuiwatch.analysis.findings.finding import Finding
 from tuiwatch.analysis.findings.limits import fragmentation, near_cap, oom
 from tuiwatch.analysis.findings.loop import eval_with_grad, leak, stalled
+from tuiwatch.analysis.findings.placement import offloaded
 from tuiwatch.model.frame import Frame
 
 __all__ = ["Finding", "findings"]
@@ -15,6 +16,7 @@ _MOST_SERIOUS_FIRST: tuple[Callable[[Frame], Iterable[Finding]], ...] = (
     leak,
     near_cap,
     eval_with_grad,
+    offloaded,
     fragmentation,
 )
 

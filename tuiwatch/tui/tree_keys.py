@@ -1,0 +1,40 @@
+"""What each key does to the tree of layers."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tuiwatch.analysis.tree import forest, place_of, revealing
+from tuiwatch.model.layers import Model
+from tuiwatch.render.tree import tree_lines
+from tuiwatch.render.view import TreeView
+
+TREE_KEYS = ("enter", "left", "right", ",", ".")
+
+
+def climb(tree: TreeView, key: str, by: int, models: Sequence[Model]) -> TreeView:
+    """`by` is how many lines the key moves, if it is not one of `TREE_KEYS`."""
+    shown = [line for group in tree_lines(models, tree) for line in group]
+    if key in (",", "."):
+        return replace(tree, by_size=not tree.by_size)
+    if not shown:
+        return tree
+    place = place_of(tree.cursor, shown)
+    line = shown[place]
+    if key in ("enter", "left") and line.is_open:
+        return replace(tree, cursor=line.key, opened=tree.opened - {line.key})
+    if key in ("enter", "right") and line.node.opens and not line.is_open:
+        return replace(tree, cursor=line.key, opened=tree.opened | {line.key})
+    if key == "left":
+        return replace(tree, cursor=line.key[:-1] if line.depth else line.key)
+    by = 1 if key == "right" and line.is_open else by
+    return replace(tree, cursor=shown[max(0, min(len(shown) - 1, place + by))].key)
+
+
+def searched(tree: TreeView, search: str, models: Sequence[Model]) -> TreeView:
+    """A filter opens the way to its matches, and clearing it brings back the tree as it was."""
+    if search == tree.search:
+        return tree
+    unfiltered = tree.unfiltered or tree
+    if not search:
+        return replace(unfiltered, by_size=tree.by_size)
+    return TreeView((), revealing(forest(models, search), search), search, tree.by_size, unfiltered)
