@@ -178,3 +178,33 @@ def test_an_exception_from_the_jobs_signal_handler_reaches_the_job(machine, scri
     )
     job.finish()
     assert job.stderr == ""
+
+
+def test_no_other_thread_ever_reads_a_gradient(machine, script):
+    """torch frees a gradient before it clears the pointer, so such a read can corrupt the heap."""
+    job = script(
+        """
+        import threading, torch, tuiwatch
+        readers, real = set(), torch._C.TensorBase.grad
+        def read(tensor):
+            readers.add(threading.current_thread().name)
+            return real.__get__(tensor)
+        torch.nn.Parameter.grad = property(read, real.__set__)
+        tuiwatch.watch(model := torch.nn.Linear(512, 512, bias=False).cuda())
+        for _ in range(5):
+            model.zero_grad()
+            model(torch.ones(512, device="cuda")).sum().backward()
+        (logger := threading.Thread(target=tuiwatch.snapshot)).start(), logger.join()
+        pause()
+        model.zero_grad()
+        pause()
+        pause(readers=list(readers))
+        """,
+        machine().env(cuda=True),
+    )
+    job.next()
+    first = job.job()
+    assert job.job(lambda later: later.time > first.time + 2).devices[0].gradient_bytes == 1 << 20
+    job.next()
+    assert job.job().devices[0].gradient_bytes == 0
+    assert job.next() == {"readers": ["MainThread"]}

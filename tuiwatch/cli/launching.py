@@ -25,6 +25,7 @@ class HookOptions(NamedTuple):
     reserve_bytes: int | None = None
     fraction: float | None = None
     passive: bool = False
+    layers: bool = False
 
 
 class Launch(NamedTuple):
@@ -75,6 +76,7 @@ def _hooked(environment: Mapping[str, str], options: HookOptions) -> dict[str, s
         "TUIWATCH_LAUNCH": os.urandom(8).hex(),
         "TUIWATCH_RESERVE": options.reserve_bytes,
         "TUIWATCH_FRACTION": options.fraction,
+        "TUIWATCH_LAYERS": "1" if options.layers else None,
         "TUIWATCH_PASSIVE": "1" if options.passive else None,
     }
     return {name: str(value) for name, value in {**environment, **settings}.items() if value is not None}

@@ -30,6 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] [--] COMMAND [ARGUMENT ...]"
     parser.add_argument("--reserve", metavar="SIZE", type=_size, help="cap the job so that SIZE of each GPU stays free")
     parser.add_argument("--fraction", metavar="F", type=_fraction, help="cap the job at this share of each GPU")
+    parser.add_argument("--layers", action="store_true", help="measure one step's activations, layer by layer")
     parser.add_argument("--passive", action="store_true", help="leave the allocator's peaks alone; some become bounds")
 
 
@@ -44,7 +45,8 @@ def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Nam
 
 
 def run(arguments: argparse.Namespace) -> int:
-    launch = prepare(arguments.command, HookOptions(arguments.reserve, arguments.fraction, arguments.passive))
+    options = HookOptions(arguments.reserve, arguments.fraction, arguments.passive, arguments.layers)
+    launch = prepare(arguments.command, options)
     if launch.warning and sys.stderr:
         with suppress(OSError):
             print(f"tuiwatch: {launch.warning}", file=sys.stderr, flush=True)

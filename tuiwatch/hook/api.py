@@ -21,11 +21,12 @@ def disabled() -> bool:
     return os.environ.get("TUIWATCH_DISABLE", "").lower() not in ("", "0", "false", "no")
 
 
-def watch(model: Any = None, optimizer: Any = None, *, passive: bool = False) -> None:
+def watch(model: Any = None, optimizer: Any = None, *, layers: bool = False, passive: bool = False) -> None:
     """Let tuiwatch see this job. Call it again for each further model.
 
-    The model is not changed, and is not kept alive. With `passive`, nothing in the allocator is
-    patched or reset, and most stage peaks are only bounds.
+    The model is not changed, and is not kept alive. With `layers`, one step's activations are measured
+    layer by layer. With `passive`, nothing in the allocator is patched or reset, and most stage peaks
+    are only bounds.
     """
     if not (torch := _torch()):
         return
@@ -36,6 +37,8 @@ def watch(model: Any = None, optimizer: Any = None, *, passive: bool = False) ->
         if not hasattr(each, "param_groups"):
             raise TypeError(f"tuiwatch.watch: optimizer must be a torch.optim.Optimizer, not {type(each).__name__}")
     if hook := runtime.ensure(torch, passive=bool(passive)):
+        if layers:
+            hook.state.probe.want()
         for each in optimizers:
             hook.guarded(hook.state.census.add_optimizer, each)
         if model is not None:

@@ -9,9 +9,9 @@ import time
 from typing import Any, NamedTuple
 
 from tuiwatch.hook import internals
-from tuiwatch.hook.layers import map_model
+from tuiwatch.hook.layers import Memory, map_model
 from tuiwatch.hook.roster import Roster
-from tuiwatch.hook.tally import Backward, Gradients, Tally
+from tuiwatch.hook.tally import Gradients, Tally
 from tuiwatch.hook.tensors import Unreadable
 from tuiwatch.model.layers import Model
 
@@ -31,14 +31,15 @@ class Holdings(NamedTuple):
 class Census:
     def __init__(self, torch: Any) -> None:
         self._torch = torch
-        self._backward = Backward()
+        self._in_backward = False
+        self._training_thread = threading.main_thread().ident
         self._counting = threading.Lock()
         self._allowance_s = _BURST_S
         self._counted_at = time.monotonic()
-        self._tally = Tally(torch, self._backward)
+        self._tally = Tally(torch)
         self._gradients: dict[int, Gradients] = {}
-        self._existing: list[Gradients] = []
-        self.has_news = self._asked = False
+        self._memories: dict[int, Memory] = {}
+        self.has_news = False
         self._steps_to_count = self._backwards_to_count = _FIRST_STEPS
         self.roster = Roster()
         self.models: tuple[Model, ...] = ()
@@ -61,27 +62,34 @@ class Census:
             self.take_if_affordable()
 
     def backward_begins(self) -> None:
-        if self._asked:
-            self._asked = False
-            self._look_for_gradients()
-        self._backward.running = True
+        self._in_backward, self._training_thread = True, threading.get_ident()
 
     def backward_ends(self) -> None:
-        self._backward.running = False
+        self._in_backward = False
+        with internals.unobserved(self._torch):
+            for gradients in self._gradients.values():
+                gradients.follow()
         if self._backwards_to_count:
             self._backwards_to_count -= 1
             self.take_if_affordable()
 
     def step_ends(self) -> None:
-        if self._steps_to_count or self._is_old():
-            self._steps_to_count = max(0, self._steps_to_count - 1)
+        if self._steps_to_count == _FIRST_STEPS and not self._tally.optimizer:
+            self.take()  # however large the model, its optimizer's state is worth one count
+        elif self._steps_to_count or self.has_news or self._is_old():
             self.take_if_affordable()
+        self._steps_to_count = max(0, self._steps_to_count - 1)
+
+    def measured(self, model_key: int, activations: dict[str, tuple[int, int | None]], note: str | None) -> None:
+        memory = self._memories.setdefault(model_key, Memory())
+        if activations or not memory.activations:
+            memory.activations, memory.note = activations, note
+        self.has_news = True
 
     def holdings(self, device: str) -> Holdings:
         """Gradients that a running backward makes are not counted until it returns."""
-        self._asked = True
-        self._look_for_gradients()
-        tally, gradient_bytes = self._tally, sum(each.by_device[device] for each in self._existing)
+        tally = self._tally
+        gradient_bytes = sum(each.by_device[device] for each in self._gradients.values() if each.exist())
         return Holdings(tally.parameters[device], tally.buffers[device], gradient_bytes, tally.optimizer[device])
 
     def take_if_affordable(self) -> None:
@@ -96,7 +104,7 @@ class Census:
             self.take_if_affordable()
 
     def take(self) -> None:
-        if self._backward.running or not self._counting.acquire(blocking=False):
+        if self._in_backward or not self._counting.acquire(blocking=False):
             return
         started, started_cpu = time.monotonic(), time.thread_time()
         try:
@@ -112,15 +120,18 @@ class Census:
             self._counting.release()
 
     def _count(self) -> None:
-        tally, models, gradients = Tally(self._torch, self._backward), [], {}
-        for tree in self.roster.trees():
-            if (model := map_model(self._torch, tree, tally)).layers:
-                models.append(model)
-            if found := tally.take_gradients() or self._gradients.get(tree.key):
-                gradients[tree.key] = found
+        tally = Tally(self._torch, reads_gradients=threading.get_ident() == self._training_thread)
+        models, gradients = [], {}
         for reference in self.roster.optimizers:
             if (optimizer := reference()) is not None:
                 tally.optimizer_state(optimizer)
+        trees = self.roster.trees()
+        self._memories = {tree.key: self._memories.get(tree.key) or Memory() for tree in trees}
+        for tree in trees:
+            if (model := map_model(self._torch, tree, tally, self._memories[tree.key])).devices:
+                models.append(model)
+            if found := tally.take_gradients() or self._gradients.get(tree.key):
+                gradients[tree.key] = found
         self._tally, self._gradients = tally, gradients
         if tuple(models) != self.models:
             self.models = tuple(models)
@@ -130,9 +141,3 @@ class Census:
 
     def _is_old(self) -> bool:
         return time.monotonic() - self._counted_at > _BUSY_PERIOD_S
-
-    def _look_for_gradients(self) -> None:
-        try:
-            self._existing = [each for each in self._gradients.values() if each.exist(self._backward)]
-        except Unreadable:
-            return

@@ -13,6 +13,8 @@ from tuiwatch.hook.callees import Callee, Callees
 from tuiwatch.hook.census import Census
 from tuiwatch.hook.growth import Floors
 from tuiwatch.hook.ledger import Span
+from tuiwatch.hook.outline import unwrapped
+from tuiwatch.hook.probe import Probe
 from tuiwatch.hook.progress import Progress
 from tuiwatch.hook.stages import Stages
 from tuiwatch.hook.suspicion import BACKWARD_IS_LATE_S, Suspicion
@@ -29,9 +31,12 @@ class Call(Enum):
 
 
 class Detector:
-    def __init__(self, grad_enabled: Callable[[], bool], stages: Stages, progress: Progress, census: Census) -> None:
+    def __init__(
+        self, grad_enabled: Callable[[], bool], stages: Stages, progress: Progress, census: Census, probe: Probe
+    ) -> None:
         self._grad_enabled = grad_enabled
         self._stages, self._progress, self._census = stages, progress, census
+        self._probe = probe
         self._callees = Callees(census)
         self.suspicion = Suspicion()
         self._stepping = False
@@ -67,7 +72,14 @@ class Detector:
     def module_returned(self) -> None:
         self.suspicion.call_returned(self._stages.look())
 
+    def layer_called(self, module: Any) -> None:
+        self._probe.called(id(unwrapped(module)))
+
+    def layer_returned(self, module: Any, outermost: bool) -> None:
+        self._probe.returned(id(unwrapped(module)), outermost)
+
     def backward_begins(self) -> None:
+        self._probe.finish()
         self._progress.active()
         self.suspicion.acquit()
         detected = self._stages.detected
@@ -158,11 +170,13 @@ class Detector:
         assists = callee.assists and not with_grad and not self._callees.is_optimized(callee)
         spans = self._stages.switch("forward" if trains or assists else "eval")
         self._with_grad, self._first, self._calls, self._members = with_grad, callee, 1, {callee.key}
+        self._probe.begin("forward" if with_grad else "eval")
         suspected = with_grad and not trains and self.suspicion.arouse(module, callee, spans)
         return Call.REPORT_RETURN if suspected else Call.PLAIN
 
     def _called_again(self, module: Any, callee: Callee) -> Call:
         self._calls += 1
+        self._probe.finish()
         in_forward = self._stages.detected == "forward"
         spans = []
         if self._with_grad and (in_forward or self.suspicion.suspect or self.suspicion.culprit):

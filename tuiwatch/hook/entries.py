@@ -7,13 +7,7 @@ from typing import Any
 
 from tuiwatch.hook import internals
 from tuiwatch.hook.detection import Call, Detector
-
-
-class Gate:
-    """Calls inside the outermost one, on whatever thread, pass straight through."""
-
-    in_call = False
-    in_backward = False
+from tuiwatch.hook.probe import Gate
 
 
 def install(torch: Any, gate: Gate, tell: Callable[..., object]) -> None:
@@ -23,25 +17,34 @@ def install(torch: Any, gate: Gate, tell: Callable[..., object]) -> None:
     def wrap_call(original: Any) -> Any:
         is_dispatcher = internals.only_dispatches(original)
 
+        def probed(module: Any, args: Any, kwargs: Any, outermost: bool) -> Any:
+            tell(Detector.layer_called, module)
+            output = original(module, *args, **kwargs)
+            tell(Detector.layer_returned, module, outermost)
+            return output
+
         @functools.wraps(original)
         def call(self: Any, *args: Any, **kwargs: Any) -> Any:
             # The order matters: torch.compile would guard on whatever it reads before it knows to stop.
             if compiling():
                 return original(self, *args, **kwargs)
             if gate.in_call or gate.in_backward or not (answer := tell(Detector.module_called, self)):
+                if gate.probing and gate.in_call:
+                    return probed(self, args, kwargs, False)
                 # Standing in for torch's own dispatcher saves as much time as this wrapper costs.
                 if is_dispatcher and self._compiled_call_impl is None:
                     return self._call_impl(*args, **kwargs)
                 return original(self, *args, **kwargs)
             try:
                 gate.in_call = True
-                output = original(self, *args, **kwargs)
+                output = probed(self, args, kwargs, True) if gate.probing else original(self, *args, **kwargs)
                 if answer is Call.REPORT_RETURN:
                     tell(Detector.module_returned)
                 return output
             finally:
                 gate.in_call = False
 
+        internals.never_compile(torch, probed, callees=False)
         internals.never_compile(torch, call, callees=False)
         return call
 

@@ -238,12 +238,25 @@ def storage_of(tensor: Any) -> tuple[int, int]:
     return storage._cdata, storage.nbytes()
 
 
-def accelerate_offload(module: Any, name: str) -> str | None:
-    """`cpu` or `disk`, if a hook of accelerate's loads this tensor for each call."""
-    top = getattr(module, "__dict__", {}).get("_hf_hook")
-    for hook in getattr(top, "hooks", None) or [top]:
-        if getattr(hook, "offload", False):
-            weights = hook.weights_map
-            on_disk = getattr(getattr(weights, "dataset", None), "index", None) or ()
-            return "disk" if getattr(weights, "prefix", "") + name in on_disk else "cpu"
-    return None
+def weak_storage(torch: Any, tensor: Any) -> Any:
+    """Its `expired()` is safe on any thread. None for a tensor that has no storage."""
+    if (inner := inner_tensors(tensor)) is not None:
+        return next((weak_storage(torch, each) for each in inner if isinstance(each, torch.Tensor)), None)
+    plain = tensor if tensor.layout is torch.strided else [None, *sparse_parts(tensor)][-1]
+    if plain is None or not torch._C._has_storage(plain):
+        return None
+    return torch.multiprocessing.reductions.StorageWeakRef(plain.untyped_storage())
+
+
+def unsharded_shape(tensor: Any) -> Any:
+    """Of the first FSDP's flat parameter."""
+    return tensor.__dict__.get("_unpadded_unsharded_size")
+
+
+def packed_parameters(module: Any) -> list[tuple[str, Any]]:
+    """Copies of the weights that torch.ao has packed for the CPU, which are absent from `parameters()`."""
+    if "_packed_params" not in module.__dict__ or not hasattr(module, "_weight_bias"):
+        return []
+    return [
+        (name, each) for name, each in zip(("weight", "bias"), module._weight_bias(), strict=False) if each is not None
+    ]

@@ -25,6 +25,8 @@ def _prepare(torch: Any) -> runtime.Hook | None:
 def _apply_options(hook: runtime.Hook) -> None:
     state = hook.state
     state.census.roster.finds_all = True
+    if os.environ.get("TUIWATCH_LAYERS") == "1":
+        state.probe.want()
     reserve, fraction = os.environ.get("TUIWATCH_RESERVE"), os.environ.get("TUIWATCH_FRACTION")
     if reserve or fraction:
         reserve_bytes = int(reserve) if reserve else DEFAULT_RESERVE_BYTES

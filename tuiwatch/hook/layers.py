@@ -1,74 +1,176 @@
 """Builds a model's layer map."""
 
-from dataclasses import replace
-from typing import Any
+import math
+import weakref
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
-from tuiwatch.hook import internals
-from tuiwatch.hook.outline import Node, joined, layers_of
+from tuiwatch.hook import foreign, internals
+from tuiwatch.hook.outline import Node, joined, layers_of, outline
 from tuiwatch.hook.tally import Tally
-from tuiwatch.hook.tensors import dtype_name, logical_count, pieces
-from tuiwatch.model.layers import Layer, Model
+from tuiwatch.hook.tensors import Piece, pieces, shape_and_dtype
+from tuiwatch.model.layers import Layer, Model, Tensor
 
 
-def map_model(torch: Any, tree: Node, tally: Tally) -> Model:
+@dataclass(slots=True)
+class Memory:
+    """What one count of a model keeps for the next."""
+
+    gradient_bytes: dict[str, int] = field(default_factory=dict)
+    activations: Mapping[str, tuple[int, int | None]] = field(default_factory=dict)
+    note: str | None = None
+
+
+class _Entry(NamedTuple):
+    """A Tensor's fields. Most are the same as an earlier layer's, and never become one."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    device: str
+    bytes: int
+    parameters: int = 0
+    trainable: bool = False
+    buffer: bool = False
+    gradient_bytes: int = 0
+    optimizer_bytes: int = 0
+    tied_to: str | None = None
+
+
+def map_alone(torch: Any, module: Any) -> Model:
+    """The map of a model that is no running job's. Tensors on `meta` go where its `hf_device_map` says."""
+    tree = outline(weakref.ref(module))
+    assert tree is not None
+    return map_model(torch, tree, Tally(torch), Memory())
+
+
+def map_model(torch: Any, tree: Node, tally: Tally, memory: Memory) -> Model:
     """Whatever is mapped is also added to `tally`."""
-    mapper = _Mapper(torch, tally)
-    layers = [layer for node, whole in layers_of(tree) if (layer := mapper.layer(node, whole))]
+    mapper = _Mapper(torch, tally, memory)
+    for node, whole in layers_of(tree):
+        mapper.add(node, whole)
+    layers = mapper.layers
     if any(device.startswith("cuda") for layer in layers for device in layer.devices):
-        layers = [replace(layer, offloaded=True) if "cpu" in layer.devices else layer for layer in layers]
-    return Model(tree.kind, tuple(layers))
+        layers = [replace(layer, offloaded=True) if layer.devices.get("cpu") else layer for layer in layers]
+    return Model(tree.kind, tuple(layers), memory.note)
 
 
 class _Mapper:
-    def __init__(self, torch: Any, tally: Tally) -> None:
-        self._torch, self._tally = torch, tally
-        self._owners: dict[tuple[int, int, int], str] = {}
+    def __init__(self, torch: Any, tally: Tally, memory: Memory) -> None:
+        self._torch, self._tally, self._memory = torch, tally, memory
+        self._owners: dict[object, tuple[str, str]] = {}
+        """The layer and the full name under which each stretch of memory is counted."""
+        self._places: dict[tuple[_Entry, ...], int] = {}
         self._device_map: dict[str, object] = {}
+        self.layers: list[Layer] = []
+        self._devices: dict[str, int] = {}
+        self._offloaded = False
+        self._tied_to: str | None = None
 
-    def layer(self, top: Node, whole: bool) -> Layer | None:
-        name = top.name or "(root)"
-        parameters = trainable = 0
-        devices: dict[str, int] = {}
-        dtypes: dict[str, None] = {}
-        offloaded, tied_to = False, None
-        for node in top.walk() if whole else [top]:
-            for own_name, tensor in self._parameters(node):
-                dtypes[dtype_name(tensor)] = None
-                parts = pieces(self._torch, tensor)
-                self._tally.parameter(node.module, own_name, tensor, parts)
-                place = (parts[0].storage, parts[0].offset_bytes, parts[0].bytes) if parts and parts[0].bytes else None
-                if place in self._owners:
-                    tied_to = tied_to or (self._owners[place] if self._owners[place] != name else None)
-                    parts = [piece._replace(bytes=0) for piece in parts]
-                else:
-                    number = logical_count(self._torch, tensor)
-                    parameters += number
-                    trainable += number if tensor.requires_grad else 0
-                    if place:
-                        self._owners[place] = name
-                for piece in parts:
-                    home = self._offloaded_to(node, own_name) if piece.device == "meta" else None
-                    offloaded |= home is not None
-                    devices[home or piece.device] = devices.get(home or piece.device, 0) + piece.bytes
-        if not dtypes:
-            return None
-        return Layer(name, top.kind, parameters, trainable, devices, tuple(dtypes), offloaded, tied_to)
+    def add(self, top: Node, whole: bool) -> None:
+        self._devices, self._offloaded, self._tied_to = {}, False, None
+        entries = tuple(entry for node in (top.walk() if whole else [top]) for entry in self._entries(top, node))
+        if not entries:
+            return
+        like = self._places.setdefault(entries, len(self.layers))
+        is_new = like == len(self.layers)
+        weights = [entry for entry in entries if not entry.buffer]
+        kept_bytes, transient_bytes = self._memory.activations.get(top.name, (None, None))
+        self.layers.append(
+            Layer(
+                top.name or "(root)",
+                top.kind,
+                sum(entry.parameters for entry in weights),
+                sum(entry.parameters for entry in weights if entry.trainable),
+                self._devices,
+                tuple(dict.fromkeys(entry.dtype for entry in weights or entries)),
+                self._offloaded,
+                self._tied_to,
+                sum(entry.bytes for entry in entries if entry.buffer),
+                sum(entry.gradient_bytes for entry in weights),
+                sum(entry.optimizer_bytes for entry in weights),
+                kept_bytes,
+                transient_bytes,
+                tuple(Tensor(*entry) for entry in entries) if is_new else (),
+                None if is_new else like,
+            )
+        )
 
-    def _parameters(self, node: Node) -> list[tuple[str, Any]]:
+    def _entries(self, top: Node, node: Node) -> Iterator[_Entry]:
         module = node.module()
         if module is None:
-            return []
+            return
         if isinstance(device_map := module.__dict__.get("hf_device_map"), dict):
             self._device_map.update((joined(node.name, key).rstrip("."), home) for key, home in device_map.items())
-        for _, buffer in internals.own_buffers(module):
-            self._tally.buffer(pieces(self._torch, buffer))
-        return internals.own_parameters(module)
+        within = node.name[len(top.name) :].lstrip(".")
+        for name, tensor in internals.own_parameters(module):
+            parts = pieces(self._torch, tensor)
+            for companion in foreign.companions(module, name):
+                parts += pieces(self._torch, companion)
+            yield self._parameter(top, node, name, tensor, parts)._replace(name=joined(within, name))
+        for name, tensor in internals.packed_parameters(module):
+            shape, dtype = shape_and_dtype(self._torch, tensor)
+            size_bytes = tensor.numel() * tensor.element_size()
+            self._devices["cpu"] = self._devices.get("cpu", 0) + size_bytes
+            yield _Entry(joined(within, name), shape, dtype, "cpu", size_bytes, tensor.numel())
+        for name, tensor in internals.own_buffers(module):
+            parts = pieces(self._torch, tensor)
+            self._tally.buffer(parts)
+            owner = self._claim(top, joined(node.name, name), tensor, parts)
+            size_bytes = 0 if owner else sum(piece.bytes for piece in parts)
+            device = self._home(node, name, parts[0].device if parts else str(tensor.device))
+            form = shape_and_dtype(self._torch, tensor)
+            yield _Entry(joined(within, name), *form, device, size_bytes, buffer=True, tied_to=owner and owner[1])
 
-    def _offloaded_to(self, node: Node, own_name: str) -> str | None:
-        """Where accelerate keeps the weights of a tensor that it has left on the meta device."""
-        path = joined(node.name, own_name)
+    def _parameter(self, top: Node, node: Node, name: str, tensor: Any, parts: list[Piece]) -> _Entry:
+        full_name = joined(node.name, name)
+        shape, dtype = shape_and_dtype(self._torch, tensor)
+        owner = self._claim(top, full_name, tensor, parts)
+        homes = [self._home(node, name, piece.device) for piece in parts] or [str(tensor.device)]
+        self._offloaded |= bool(parts) and parts[0].device == "meta" and homes[0] in ("cpu", "disk")
+        self._devices.setdefault(homes[0], 0)
+        if owner:
+            self._tied_to = self._tied_to or (owner[0] if owner[0] != top.name else None)
+            return _Entry(name, shape, dtype, homes[0], 0, 0, tensor.requires_grad, tied_to=owner[1])
+        for home, piece in zip(homes, parts, strict=False):
+            self._devices[home] = self._devices.get(home, 0) + piece.bytes
+        gradient_bytes, optimizer_bytes = self._tally.parameter(node.module, name, tensor, parts)
+        if gradient_bytes is not None:
+            self._memory.gradient_bytes[full_name] = gradient_bytes
+        elif tensor.requires_grad:
+            gradient_bytes = self._memory.gradient_bytes.get(full_name)
+        size_bytes, count = sum(piece.bytes for piece in parts), math.prod(shape)
+        return _Entry(
+            name,
+            shape,
+            dtype,
+            homes[0],
+            size_bytes,
+            count,
+            tensor.requires_grad,
+            False,
+            gradient_bytes or 0,
+            optimizer_bytes,
+        )
+
+    def _claim(self, top: Node, full_name: str, tensor: Any, parts: list[Piece]) -> tuple[str, str] | None:
+        """The earlier owner of this memory, if it has one. An empty shard has only its object to go by."""
+        first = parts[0] if parts else None
+        place = (first.storage, first.offset_bytes, first.bytes) if first and first.bytes else id(tensor)
+        if owner := self._owners.get(place):
+            return owner
+        self._owners[place] = top.name, full_name
+        return None
+
+    def _home(self, node: Node, name: str, device: str) -> str:
+        """Where accelerate keeps, or would put, a tensor that it has left on the meta device."""
+        if device != "meta":
+            return device
+        path = joined(node.name, name)
         while path and path not in self._device_map:
             path = path.rpartition(".")[0]
-        if (home := self._device_map.get(path)) in ("cpu", "disk"):
-            return str(home)
-        return internals.accelerate_offload(node.module(), own_name)
+        home = self._device_map.get(path)
+        if home is None:
+            return foreign.accelerate_offload(node.module(), name) or device
+        return f"cuda:{home}" if isinstance(home, int) else str(home)

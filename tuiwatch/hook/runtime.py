@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from tuiwatch.hook import entries, internals
+from tuiwatch.hook.probe import Gate
 from tuiwatch.hook.publisher import Publisher
 from tuiwatch.hook.source import comes_from_signal_handler
 from tuiwatch.hook.state import State
@@ -27,7 +28,7 @@ class Hook:
         self.awake = False
         self.api_is_marked = False
         self.torch = torch
-        self.state = State(torch)
+        self.state = State(torch, gate)
         self._publisher = Publisher(self.state)
         self._waking = threading.Lock()
 
@@ -102,7 +103,7 @@ def _uncaught_error() -> str | None:
     return mask_command([f"{type(error).__name__}: {first[:300]}".rstrip(": ")])[0]
 
 
-gate = entries.Gate()
+gate = Gate()
 in_child: Callable[[], object] | None = None
 """Called in each forked child, which starts without a hook."""
 

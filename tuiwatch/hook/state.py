@@ -13,6 +13,7 @@ from tuiwatch.hook.detection import Detector
 from tuiwatch.hook.internals import Cuda
 from tuiwatch.hook.journal import Journal
 from tuiwatch.hook.ledger import Ledger
+from tuiwatch.hook.probe import Gate, Probe
 from tuiwatch.hook.progress import Progress
 from tuiwatch.hook.source import users_place
 from tuiwatch.hook.stages import Stages
@@ -22,12 +23,13 @@ _QUIET_S = 1.0
 
 
 class State:
-    def __init__(self, torch: Any) -> None:
+    def __init__(self, torch: Any, gate: Gate) -> None:
         self.cuda = Cuda(torch)
         self.ledger = Ledger(self.cuda, passive=False)
         self.journal, self.progress, self.census = Journal(), Progress(), Census(torch)
         self.stages = Stages(self.ledger, self.journal, self.progress)
-        self.detector = Detector(torch.is_grad_enabled, self.stages, self.progress, self.census)
+        self.probe = Probe(gate, self.stages, self.census)
+        self.detector = Detector(torch.is_grad_enabled, self.stages, self.progress, self.census, self.probe)
         self.budgets = Budgets(self.cuda)
         self.ledger.on_new_device = self.budgets.settle
         self.notes: dict[str, None] = {}

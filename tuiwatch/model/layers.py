@@ -5,8 +5,28 @@ from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, slots=True)
+class Tensor:
+    name: str
+    """Within its layer."""
+    shape: tuple[int, ...] = ()
+    """Of the whole tensor, even if this process holds it packed or only a shard of it."""
+    dtype: str = ""
+    device: str = ""
+    bytes: int = 0
+    parameters: int = 0
+    """0 for a buffer, and for a tensor that is counted elsewhere."""
+    trainable: bool = False
+    buffer: bool = False
+    gradient_bytes: int = 0
+    """When last seen: `zero_grad` frees gradients for a part of each step."""
+    optimizer_bytes: int = 0
+    tied_to: str | None = None
+    """The full name of the tensor under which this one is counted."""
+
+
+@dataclass(frozen=True, slots=True)
 class Layer:
-    """A repeated block, or a module with parameters that lies outside every such block."""
+    """A repeated block, or a module with tensors that lies outside every such block."""
 
     name: str
     kind: str = ""
@@ -14,11 +34,21 @@ class Layer:
     parameters: int = 0
     trainable_parameters: int = 0
     devices: Mapping[str, int] = field(default_factory=dict)
-    """Bytes of parameters on each device."""
+    """Bytes of parameters on each device. A layer of buffers alone has none."""
     dtypes: tuple[str, ...] = ()
     offloaded: bool = False
     tied_to: str | None = None
     """The earlier layer that counts the weights which this one shares."""
+    buffer_bytes: int = 0
+    gradient_bytes: int = 0
+    optimizer_bytes: int = 0
+    kept_bytes: int | None = None
+    """What a measured pass left allocated for backward."""
+    transient_bytes: int | None = None
+    """The most that its call added, for however short a time."""
+    tensors: tuple[Tensor, ...] = ()
+    like: int | None = None
+    """The place of an earlier layer with the same tensors, which are not repeated here."""
 
     @property
     def bytes(self) -> int:
@@ -29,6 +59,7 @@ class Layer:
 class Model:
     name: str
     layers: tuple[Layer, ...] = ()
+    note: str | None = None
 
     @property
     def parameters(self) -> int:
@@ -45,6 +76,10 @@ class Model:
     @property
     def devices(self) -> dict[str, int]:
         return bytes_by_device(self.layers)
+
+    def tensors_of(self, layer: Layer) -> tuple[Tensor, ...]:
+        is_repeat = layer.like is not None and 0 <= layer.like < len(self.layers)
+        return self.layers[layer.like or 0].tensors if is_repeat else layer.tensors
 
 
 def bytes_by_device(layers: Iterable[Layer]) -> dict[str, int]:

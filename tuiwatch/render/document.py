@@ -124,7 +124,9 @@ def _rank(rank: Rank) -> Document:
 
 def model_document(model: Model) -> Document:
     names = "name kind parameters trainable_parameters bytes devices dtypes offloaded tied_to"
+    names += " buffer_bytes gradient_bytes optimizer_bytes kept_bytes transient_bytes"
     return {
-        **fields(model, "name parameters trainable_parameters bytes devices"),
-        "layers": [fields(layer, names) for layer in model.layers],
+        **fields(model, "name parameters trainable_parameters bytes devices note"),
+        "buffer_bytes": sum(layer.buffer_bytes for layer in model.layers),
+        "layers": [fields(layer, names) for layer in model.layers if layer.devices],
     }
