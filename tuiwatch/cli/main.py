@@ -19,6 +19,7 @@ from tuiwatch.cli.errors import UserError
 COMMANDS = {
     "snapshot": "print what the monitor shows, as text or JSON",
     "run": "run a script or launcher with the hook in it, unedited",
+    "plan": "a model's layers, placement and training memory, before loading it",
     "report": "the latest job's last state, even if it was killed",
 }
 

@@ -1,0 +1,1 @@
+"""What a model will need, worked out before it is loaded."""
