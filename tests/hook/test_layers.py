@@ -45,6 +45,7 @@ model = nn.ModuleDict({"norm": nn.BatchNorm1d(8), "lazy": nn.LazyLinear(4), "spl
 model["split"].bias.data = model["split"].bias.data.cpu()
 model.sparse = nn.Parameter(torch.eye(100).to_sparse())
 model.wide = nn.Parameter(torch.ones(1).expand(1000))
+model.half_of_it = nn.Embedding(1, 8, _weight=model["split"].weight.data[1:])
 model.loop = nn.ModuleList([model])
 show(torch.compile(model, backend="eager"))
 
@@ -67,7 +68,8 @@ show(model := nn.ModuleList(block() for _ in range(24)))
 
     model, layers, _, _ = shown(job)
     assert layers["norm"].buffer_bytes == 72 and layers["lazy"].parameters == 0
-    assert layers["split"].devices == {"cuda:0": 64, "cpu": 8}
+    assert (layers["split"].devices, layers["split"].offloaded) == ({"cuda:0": 64, "cpu": 8}, False)
+    assert (layers["half_of_it"].bytes, layers["half_of_it"].tied_to) == (0, "split")
     assert {each.name: each.bytes for each in layers["(root)"].tensors} == {"sparse": 2000, "wide": 4}
 
     _, layers, _, _ = shown(job)
@@ -198,3 +200,36 @@ def test_activations_are_measured_by_layer_and_compiled_code_says_that_it_hides_
     assert (values, model.note) == ({"probing": False}, None)
     model, _, _, _ = shown(compiled)
     assert "compiled code cannot be seen into" in model.note and model.layers[0].kept_bytes is None
+
+
+def test_blocks_that_are_lists_and_modules_with_both_weights_and_children_are_measured(machine, script):
+    job = script(
+        """
+        import torch, tuiwatch
+        from torch import nn
+        class Scaled(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.scale, self.inner = nn.Parameter(torch.ones(1024)), nn.Linear(1024, 1024)
+            def forward(self, x):
+                return self.inner(x * self.scale).relu()
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.scaled = Scaled()
+                self.blocks = nn.ModuleList(nn.ModuleList([nn.Linear(1024, 1024), nn.Linear(1024, 1024)]) for _ in "ab")
+            def forward(self, x):
+                x = self.scaled(x)
+                for first, second in self.blocks:
+                    x = second(first(x))
+                return x
+        tuiwatch.watch(model := Net().cuda(), layers=True)
+        x = torch.ones(8192, 1024, device="cuda")
+        for _ in range(3):
+            model(x).sum().backward()
+        pause()
+        """,
+        machine().env(cuda=True),
+    )
+    kept = {name: layer.kept_bytes // MIB for name, layer in shown(job)[1].items()}
+    assert kept == {"scaled": 32, "scaled.inner": 32, "blocks.0": 64, "blocks.1": 64}

@@ -23,7 +23,9 @@ def test_impossible_gpus_are_refused(text):
     [(None, [24, 23, 22]), ("2, 0", [22, 24]), ("GPU-1a", [23]), ("1,7,2", [23]), ("", []), ("-1", []), ("0,0", [])],
 )
 def test_the_default_is_the_visible_gpus_free_memory_less_a_context(visible, free_gib):
-    assert [room.weights_bytes for room in free_rooms(GPUS, visible)] == [n * GIB - CONTEXT_BYTES for n in free_gib]
+    share = 0.9 if len(free_gib) == 1 else 1
+    expected = [int(share * (n * GIB - CONTEXT_BYTES)) for n in free_gib]
+    assert [room.weights_bytes for room in free_rooms(GPUS, visible)] == expected
 
 
 def test_a_lost_gpu_keeps_its_number_and_a_mig_gpu_offers_one_instance():

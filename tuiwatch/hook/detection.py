@@ -73,7 +73,7 @@ class Detector:
         self.suspicion.call_returned(self._stages.look())
 
     def layer_called(self, module: Any) -> None:
-        self._probe.called(id(unwrapped(module)))
+        self._probe.called(id(unwrapped(module)), internals.is_compiled(module))
 
     def layer_returned(self, module: Any, outermost: bool) -> None:
         self._probe.returned(id(unwrapped(module)), outermost)

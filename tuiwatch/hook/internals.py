@@ -148,6 +148,11 @@ def is_tracing(torch: Any) -> bool:
     return bool(torch._C._get_tracing_state() or getattr(torch.compiler, "_is_compiling_flag", False))
 
 
+def is_compiled(module: Any) -> bool:
+    own = module.__dict__
+    return "_orig_mod" in own.get("_modules", ()) or own.get("_compiled_call_impl") is not None
+
+
 def is_graph(module: Any) -> bool:
     return any(kind.__name__ == "GraphModule" for kind in type(module).__mro__)
 

@@ -11,6 +11,7 @@ from tuiwatch.hook.outline import Node, joined, layers_of, outline
 from tuiwatch.hook.tally import Tally
 from tuiwatch.hook.tensors import Piece, pieces, shape_and_dtype
 from tuiwatch.model.layers import Layer, Model, Tensor
+from tuiwatch.units import MIB
 
 
 @dataclass(slots=True)
@@ -52,7 +53,8 @@ def map_model(torch: Any, tree: Node, tally: Tally, memory: Memory) -> Model:
         mapper.add(node, whole)
     layers = mapper.layers
     if any(device.startswith("cuda") for layer in layers for device in layer.devices):
-        layers = [replace(layer, offloaded=True) if layer.devices.get("cpu") else layer for layer in layers]
+        # A scale or a temperature may stay on the CPU at no cost.
+        layers = [replace(layer, offloaded=True) if layer.devices.get("cpu", 0) >= MIB else layer for layer in layers]
     return Model(tree.kind, tuple(layers), memory.note)
 
 
@@ -160,6 +162,8 @@ class _Mapper:
         place = (first.storage, first.offset_bytes, first.bytes) if first and first.bytes else id(tensor)
         if owner := self._owners.get(place):
             return owner
+        if first and first.bytes and (owner := self._owners.get((first.storage, 0, first.storage_bytes))):
+            return owner  # a view of a tensor that fills its storage
         self._owners[place] = top.name, full_name
         return None
 

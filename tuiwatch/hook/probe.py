@@ -1,8 +1,9 @@
 """Measures each layer's activations in one pass, from the calls that the hook already sees."""
 
+from typing import NamedTuple
+
 from tuiwatch.hook import internals
 from tuiwatch.hook.census import Census
-from tuiwatch.hook.ledger import Span
 from tuiwatch.hook.outline import Node, layers_of
 from tuiwatch.hook.stages import Stages
 
@@ -14,6 +15,12 @@ _NO_GPU = "Activations by layer are measured only on a GPU."
 _Key = tuple[int, str]
 
 
+class _Call(NamedTuple):
+    key: int
+    layer: _Key
+    start_bytes: int
+
+
 class Gate:
     """Calls inside the outermost one, on whatever thread, pass straight through unless a probe is on."""
 
@@ -23,7 +30,7 @@ class Gate:
 
 
 class Probe:
-    """A layer keeps whatever was added from its call to the next layer's, so the layers sum to the pass."""
+    """A layer keeps whatever was added from its call to the next layer's."""
 
     def __init__(self, gate: Gate, stages: Stages, census: Census) -> None:
         self._gate, self._stages, self._census = gate, stages, census
@@ -31,7 +38,8 @@ class Probe:
         self._layers: dict[int, _Key] = {}
         self._found: dict[_Key, tuple[int, int | None]] = {}
         self._open: tuple[_Key, int] | None = None
-        self._running: int | None = None
+        self._running: list[_Call] = []
+        self._saw_compiled = False
 
     def want(self) -> None:
         """Measure the next passes: those of training if there are any, else those of evaluation."""
@@ -45,55 +53,71 @@ class Probe:
         if stage == "forward":
             self._passes_left["eval"] = 0
         self._layers = {
-            node.key: (tree.key, node.name)
+            key: (tree.key, node.name)
             for tree in self._census.roster.trees()
             for node, whole in layers_of(tree)
-            if (whole or not node.children) and _has_weights(node)
+            for key in _keys(node, whole)
         }
         self._gate.probing = True
 
-    def called(self, key: int) -> None:
-        if self._running is None and (layer := self._layers.get(key)):
-            allocated_bytes = self._close()
-            self._open, self._running = (layer, allocated_bytes), key
+    def called(self, key: int, compiled: bool) -> None:
+        self._saw_compiled |= compiled
+        layer = self._layers.get(key)
+        if layer and (not self._running or self._running[-1].layer != layer):
+            self._running.append(_Call(key, layer, self._hand_to(layer)))
 
     def returned(self, key: int, outermost: bool) -> None:
-        if key == self._running and self._open:
-            (layer, start_bytes), spans = self._open, self._cut()
-            kept_bytes, transient_bytes = self._found.get(layer, (0, 0))
-            peak_bytes = sum(span.least_peak_bytes for span in spans) - start_bytes
-            exact = transient_bytes is not None and all(span.least_peak_bytes == span.most_peak_bytes for span in spans)
-            self._found[layer] = kept_bytes, max(transient_bytes or 0, peak_bytes) if exact else None
-            self._running = None
+        if self._running and self._running[-1].key == key:
+            self._measure()
+            self._running.pop()
+            if self._running:
+                self._hand_to(self._running[-1].layer)
         if outermost:
-            self._close()
+            self._hand_to(None)
             self._report()
 
     def finish(self) -> None:
         if self._gate.probing:
             self._gate.probing = False
-            self._found, self._open, self._running = {}, None, None
+            self._found, self._open, self._running = {}, None, []
 
     def _report(self) -> None:
         found, on_gpu = self._found, bool(self._stages.look())
         for model in {model for model, _ in self._layers.values()}:
             own = {name: (max(0, kept), peak) for (key, name), (kept, peak) in found.items() if key == model}
-            note = None if own and on_gpu else _NO_GPU if own else _COMPILED if not found else None
+            note = _NO_GPU if not on_gpu else _COMPILED if self._saw_compiled and not own else None
             self._census.measured(model, own if on_gpu else {}, note)
 
-    def _cut(self) -> list[Span]:
-        return self._stages.switch(self._stages.detected, resumed=True)
+    def _measure(self) -> int:
+        """Credit the peak since the last measure to each running call, and return what is allocated now."""
+        spans = self._stages.switch(self._stages.detected, resumed=True)
+        peak_bytes = sum(span.least_peak_bytes for span in spans)
+        exact = all(span.least_peak_bytes == span.most_peak_bytes for span in spans)
+        for call in self._running:
+            kept_bytes, most_bytes = self._found.get(call.layer, (0, 0))
+            known = exact and most_bytes is not None
+            self._found[call.layer] = kept_bytes, max(most_bytes or 0, peak_bytes - call.start_bytes) if known else None
+        return sum(span.allocated_bytes for span in spans)
 
-    def _close(self) -> int:
-        allocated_bytes = sum(span.allocated_bytes for span in self._cut())
+    def _hand_to(self, layer: _Key | None) -> int:
+        """What is added from now on is this layer's."""
+        allocated_bytes = self._measure()
         if self._open:
-            layer, start_bytes = self._open
-            kept_bytes, transient_bytes = self._found.get(layer, (0, 0))
-            self._found[layer], self._open = (kept_bytes + allocated_bytes - start_bytes, transient_bytes), None
+            last, start_bytes = self._open
+            kept_bytes, most_bytes = self._found.get(last, (0, 0))
+            self._found[last] = kept_bytes + allocated_bytes - start_bytes, most_bytes
+        self._open = (layer, allocated_bytes) if layer else None
         return allocated_bytes
 
 
+def _keys(node: Node, whole: bool) -> list[int]:
+    """The modules whose calls are this layer's. What one without weights keeps goes to the layer before it."""
+    if whole:
+        # A block may be a list that is never called itself.
+        return [each.key for each in node.walk()] if any(map(_has_weights, node.walk())) else []
+    return [node.key] if _has_weights(node) else []
+
+
 def _has_weights(node: Node) -> bool:
-    """What a module without any keeps, such as a ReLU, goes to the layer before it."""
-    modules = (each.module() for each in node.walk())
-    return any(module is not None and internals.own_parameters(module) for module in modules)
+    module = node.module()
+    return module is not None and bool(internals.own_parameters(module))

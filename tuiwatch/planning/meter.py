@@ -4,6 +4,7 @@ import weakref
 from functools import partial
 from typing import Any
 
+from tuiwatch.hook.internals import sparse_parts
 from tuiwatch.planning import internals
 
 _BLOCK_BYTES = 512
@@ -47,7 +48,8 @@ class Meter:
             self._live_bytes += _CUBLAS_WORKSPACE_BYTES
         for tensor in result if isinstance(result, tuple | list) else (result,):
             if isinstance(tensor, self._torch.Tensor):
-                self._count(tensor.untyped_storage())
+                for part in sparse_parts(tensor) or [tensor]:
+                    self._count(part.untyped_storage())
         return result
 
     def _count(self, storage: Any) -> None:

@@ -97,7 +97,7 @@ def _placement(plan: Plan) -> str:
     weights = f"{size(plan.model.bytes)} of weights"
     if plan.fits is None:
         return f"{weights}. No GPU was found, so placement needs --gpus, such as --gpus 2x24GiB."
-    gpus = f"{plural(len(plan.limits), 'GPU')} with {size(sum(plan.limits.values()))} of room"
+    gpus = f"{plural(sum(map(bool, plan.limits.values())), 'GPU')} with {size(sum(plan.limits.values()))} of room"
     if plan.fits:
         return f"Fits: {weights} on {gpus}. Nothing goes to the CPU. Activations and any KV cache come on top."
     names = folded_names(layer.name for layer in plan.model.layers if "cpu" in layer.devices)
