@@ -20,6 +20,7 @@ COMMANDS = {
     "snapshot": "print what the monitor shows, as text or JSON",
     "run": "run a script or launcher with the hook in it, unedited",
     "plan": "a model's layers, placement and training memory, before loading it",
+    "fit": "which configuration fits which card, by running each for a few steps",
     "report": "the latest job's last state, even if it was killed",
 }
 

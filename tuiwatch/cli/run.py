@@ -16,7 +16,7 @@ from typing import NoReturn
 
 from tuiwatch.cli.errors import UserError
 from tuiwatch.cli.launching import NOT_EXECUTABLE, NOT_FOUND, HookOptions, Launch, prepare
-from tuiwatch.units import parse_size
+from tuiwatch.cli.values import parse_size_option
 
 EXAMPLES = """\
   tuiwatch run train.py --batch 32                    then open tuiwatch in another terminal
@@ -28,7 +28,9 @@ _TAKE_A_VALUE = ("--reserve", "--fraction")
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] [--] COMMAND [ARGUMENT ...]"
-    parser.add_argument("--reserve", metavar="SIZE", type=_size, help="cap the job so that SIZE of each GPU stays free")
+    parser.add_argument(
+        "--reserve", metavar="SIZE", type=parse_size_option, help="cap the job so that SIZE of each GPU stays free"
+    )
     parser.add_argument("--fraction", metavar="F", type=_fraction, help="cap the job at this share of each GPU")
     parser.add_argument("--layers", action="store_true", help="measure one step's activations, layer by layer")
     parser.add_argument("--passive", action="store_true", help="leave the allocator's peaks alone; some become bounds")
@@ -75,13 +77,6 @@ def _is_text(path: str) -> bool:
             return b"\0" not in file.readline(256)
     except OSError:
         return False
-
-
-def _size(text: str) -> int:
-    try:
-        return parse_size(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _fraction(text: str) -> float:

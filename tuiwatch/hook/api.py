@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from tuiwatch.hook import internals, runtime
-from tuiwatch.hook.budget import Budget
+from tuiwatch.hook.budget import Budget, trial_cap_bytes
 from tuiwatch.units import parse_size
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -97,7 +97,7 @@ def budget(reserve: str | int = "1GiB", fraction: float | None = None, device: A
     cuda = hook.state.cuda if hook else internals.Cuda(torch) if torch else None
     if cuda is None or not cuda.exists():
         return Budget(None, reserve_bytes, fraction, None)
-    made = Budget(cuda, reserve_bytes, fraction, _device_index(torch, device))
+    made = Budget(cuda, reserve_bytes, fraction, _device_index(torch, device), trial_cap_bytes())
     if hook:
         hook.state.budgets.add(made)
         if cuda.ready():

@@ -1,5 +1,6 @@
 """Caps PyTorch's memory at what the device can really give."""
 
+import os
 import threading
 from typing import NamedTuple
 
@@ -10,6 +11,11 @@ DEFAULT_RESERVE_BYTES = GIB
 _LOWEST_CAP_BYTES = GIB
 
 
+def trial_cap_bytes() -> int | None:
+    """What the card has that `tuiwatch fit` is trying, which also bounds the script's own budget."""
+    return int(os.environ.get("TUIWATCH_TRIAL_CAP") or 0) or None
+
+
 class _Cap(NamedTuple):
     bytes: int
     explanation: str
@@ -18,9 +24,17 @@ class _Cap(NamedTuple):
 class Budget:
     """What `tuiwatch.budget()` returns. `str()` tells how each cap was derived."""
 
-    def __init__(self, cuda: Cuda | None, reserve_bytes: int, fraction: float | None, device: int | None) -> None:
+    def __init__(
+        self,
+        cuda: Cuda | None,
+        reserve_bytes: int,
+        fraction: float | None,
+        device: int | None,
+        ceiling_bytes: int | None = None,
+    ) -> None:
         self._cuda, self._device = cuda, device
         self._reserve_bytes, self._fraction = reserve_bytes, fraction
+        self._ceiling_bytes = ceiling_bytes
         self._lock = threading.RLock()
         self._caps: dict[int, _Cap] = {}
         self._waiting: dict[int, tuple[float, float] | None] = {}
@@ -87,7 +101,9 @@ class Budget:
             cuda.set_cap(index, cap, total)
             text = f"cap {mib(cap)} MiB: {mib(free)} free + {mib(reserved)} already reserved"
             text += f" - {mib(self._reserve_bytes)} reserve = {mib(max(0, room))}"
-            if cap != room:
+            if cap == self._ceiling_bytes:
+                text += ", lowered to that of the card on trial"
+            elif cap != room:
                 is_floor = cap == min(total, _LOWEST_CAP_BYTES)
                 text += ", held at the floor of 1 GiB" if is_floor else f", lowered to {self._fraction} of {mib(total)}"
             others = f". Other programs and CUDA's context hold {mib(max(0, total - free - reserved))} MiB"
@@ -96,7 +112,7 @@ class Budget:
     def _bounded(self, room_bytes: int, total_bytes: int) -> int:
         if self._fraction is not None:
             room_bytes = min(room_bytes, int(self._fraction * total_bytes))
-        return min(total_bytes, max(room_bytes, _LOWEST_CAP_BYTES))
+        return min(total_bytes, self._ceiling_bytes or total_bytes, max(room_bytes, _LOWEST_CAP_BYTES))
 
 
 class Budgets:

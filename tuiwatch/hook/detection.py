@@ -50,6 +50,9 @@ class Detector:
         self._step_floors: dict[int, Floors] = {}
         self._call_floors: dict[int, Floors] = {}
         self.backward_thread: int | None = None
+        self._optimizer_steps = 0
+        self.on_first_pass: Callable[[], None] | None = None
+        self.on_optimizer_step: Callable[[int], None] | None = None
 
     def module_called(self, module: Any) -> Call | None:
         """None if the module is no model."""
@@ -113,6 +116,9 @@ class Detector:
         if not self._progress.counted_by_user:
             self._stepped(spans)
         self._census.step_ends()
+        self._optimizer_steps += 1
+        if self.on_optimizer_step:
+            self.on_optimizer_step(self._optimizer_steps)
 
     def user_steps(self, samples: float, tokens: float) -> None:
         if not self._progress.counted_by_user:
@@ -165,6 +171,9 @@ class Detector:
         return True
 
     def _begin_pass(self, module: Any, callee: Callee, with_grad: bool, trains: bool) -> Call:
+        if self.on_first_pass:
+            notify, self.on_first_pass = self.on_first_pass, None
+            notify()
         self.suspicion.convict_if_back_in_training()
         self._census.pass_begins(stepped=self._progress.step > 0)
         assists = callee.assists and not with_grad and not self._callees.is_optimized(callee)

@@ -177,6 +177,11 @@ def wrap_module_call(torch: Any, wrap: Callable[[Any], Any]) -> None:
             setattr(sys.modules[module_name], name, wrapper)
 
 
+def wrap_moving(torch: Any, wrap: Callable[[Any], Any]) -> None:
+    """What `to()`, `cuda()` and their kin all call."""
+    torch.nn.Module._apply = wrap(torch.nn.Module._apply)
+
+
 def wrap_backward(torch: Any, wrap: Callable[[Any], Any]) -> None:
     """The engine's entry serves `grad` too, and leaves the public functions as torch.compile knows them."""
     if not hasattr(torch.autograd, "_engine_run_backward"):

@@ -20,7 +20,7 @@ _PERIOD_S = {"young": 1.0, "old": 5.0}
 
 class LastState:
     def __init__(self) -> None:
-        self._directory = places.last_state_directory()
+        self._directory = os.environ.get("TUIWATCH_TRIAL") or places.last_state_directory()
         self._path: str | None = None
         self._began = time.monotonic()
         self._written_at = 0.0

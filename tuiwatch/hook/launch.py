@@ -5,7 +5,10 @@ from typing import Any
 
 from tuiwatch.hook import entries, runtime
 from tuiwatch.hook.api import disabled
-from tuiwatch.hook.budget import DEFAULT_RESERVE_BYTES, Budget
+from tuiwatch.hook.budget import DEFAULT_RESERVE_BYTES, Budget, trial_cap_bytes
+from tuiwatch.hook.trial import Trial, notice_loading
+
+_trial: Trial | None = None
 
 
 def torch_imported(torch: Any) -> None:
@@ -14,6 +17,8 @@ def torch_imported(torch: Any) -> None:
     runtime.in_child = lambda: _prepare(torch)
     if hook := _prepare(torch):
         hook.guarded(entries.notice_building, torch, _built)
+        if _trial:
+            hook.guarded(notice_loading, torch, _loaded)
 
 
 def _prepare(torch: Any) -> runtime.Hook | None:
@@ -23,18 +28,30 @@ def _prepare(torch: Any) -> runtime.Hook | None:
 
 
 def _apply_options(hook: runtime.Hook) -> None:
+    global _trial
     state = hook.state
+    if os.environ.get("TUIWATCH_TRIAL"):
+        _trial = Trial(hook, int(os.environ["TUIWATCH_TRIAL_STEPS"]))
     state.census.roster.finds_all = True
     if os.environ.get("TUIWATCH_LAYERS") == "1":
         state.probe.want()
     reserve, fraction = os.environ.get("TUIWATCH_RESERVE"), os.environ.get("TUIWATCH_FRACTION")
     if reserve or fraction:
         reserve_bytes = int(reserve) if reserve else DEFAULT_RESERVE_BYTES
-        state.budgets.add(Budget(state.cuda, reserve_bytes, float(fraction) if fraction else None, None))
+        state.budgets.add(
+            Budget(state.cuda, reserve_bytes, float(fraction) if fraction else None, None, trial_cap_bytes())
+        )
 
 
 def _built(module: Any, member: Any) -> None:
     if hook := runtime.current():
         hook.guarded(hook.state.census.roster.built, module, member)
+        if _trial:
+            hook.guarded(_trial.module_built)
         if not hook.awake:
             hook.guarded(hook.wake)
+
+
+def _loaded() -> None:
+    if _trial and (hook := runtime.current()):
+        hook.guarded(_trial.take_reading)

@@ -27,6 +27,7 @@ class Hook:
         self.on = True
         self.awake = False
         self.api_is_marked = False
+        self.before_end: Callable[[], None] | None = None
         self.torch = torch
         self.state = State(torch, gate)
         self._publisher = Publisher(self.state)
@@ -73,6 +74,8 @@ class Hook:
             self.guarded(self.state.detector.cut_short)
             if self.state.census.has_news:
                 self.guarded(self.state.census.take)
+            if self.before_end:
+                self.guarded(self.before_end)
             self._publisher.stop(Ending(time.time(), _uncaught_error()))
         self.on = False
 

@@ -17,7 +17,7 @@ from tuiwatch.hook.probe import Gate, Probe
 from tuiwatch.hook.progress import Progress
 from tuiwatch.hook.source import users_place
 from tuiwatch.hook.stages import Stages
-from tuiwatch.model.job import Allocator, Event, Job
+from tuiwatch.model.job import Allocator, Event, Job, TrialReadings
 
 _QUIET_S = 1.0
 
@@ -32,6 +32,7 @@ class State:
         self.detector = Detector(torch.is_grad_enabled, self.stages, self.progress, self.census, self.probe)
         self.budgets = Budgets(self.cuda)
         self.ledger.on_new_device = self.budgets.settle
+        self.trial: TrialReadings | None = None
         self.notes: dict[str, None] = {}
         self._counters = Counters(self.cuda)
         self._rank: int | None = None
@@ -72,6 +73,7 @@ class State:
             stages=stages,
             pace=self.progress.pace(),
             expandable_segments=bool(devices) and self.cuda.expandable_segments(),
+            trial=self.trial,
             stall=self.progress.stall(),
             eval_with_grad=self.detector.suspicion.verdict(),
         )

@@ -1,6 +1,7 @@
 """PyTorch's view of a job, as its hook reports it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from tuiwatch.model.layers import Model
 
@@ -159,6 +160,19 @@ class Ending:
 
 
 @dataclass(frozen=True, slots=True)
+class TrialReadings:
+    """What only a trial of `tuiwatch fit` measures."""
+
+    start_bytes: int | None = None
+    loaded_bytes: int | None = None
+    outside_bytes: Mapping[str, int] = field(default_factory=dict)
+    """By device: the driver's figure, less what PyTorch has reserved."""
+    stopped: bool = False
+    """It has taken its steps, and waits to be ended."""
+    ranks_here: int = 1
+
+
+@dataclass(frozen=True, slots=True)
 class Job:
     pid: int
     """As the job sees it, which in a container is not the host's."""
@@ -184,6 +198,7 @@ class Job:
     stall: Stall | None = None
     eval_with_grad: EvalWithGrad | None = None
     ending: Ending | None = None
+    trial: TrialReadings | None = None
     hook_fault: str | None = None
     """What turned the hook off, after which nothing is known."""
 

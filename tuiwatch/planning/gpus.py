@@ -40,13 +40,13 @@ def parse_gpus(text: str) -> tuple[Room, ...]:
 
 def free_rooms(gpus: Sequence[Gpu], visible_devices: str | None) -> tuple[Room, ...]:
     """A GPU whose memory cannot be read keeps its number, and takes nothing."""
-    sizes = [_free_bytes(gpu) for gpu in _visible(gpus, visible_devices)]
+    sizes = [_free_bytes(gpu) for gpu in visible(gpus, visible_devices)]
     # Given a single GPU and no max_memory, accelerate leaves a tenth of it free.
     share = 0.9 if len(sizes) == 1 else 1
     return tuple(Room(size, int(share * max(0, size - CONTEXT_BYTES))) for size in sizes)
 
 
-def _visible(gpus: Sequence[Gpu], visible_devices: str | None) -> list[Gpu | Instance]:
+def visible(gpus: Sequence[Gpu], visible_devices: str | None) -> list[Gpu | Instance]:
     """As CUDA reads the variable: the list ends at the first entry that names no single device."""
     if visible_devices is None:
         return [gpu.instances[0] if gpu.instances else gpu for gpu in gpus]

@@ -1,0 +1,45 @@
+"""What fit adds to a trial, on the simulator: PYTHONPATH=tests python benchmarks/fit_cost.py"""
+
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+from gpusim import Machine
+
+TARGET_S = 0.5
+# Left alone, it ends where fit would end it, and as abruptly.
+JOB = """
+import os, torch
+model = torch.nn.Linear(64, 64).cuda()
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for _ in range(3):
+    model(torch.ones(64, device="cuda")).sum().backward()
+    optimizer.step()
+os._exit(0)
+"""
+
+
+def wall_s(command, env):
+    began = time.monotonic()
+    subprocess.run(command, env=env, check=True, capture_output=True)
+    return time.monotonic() - began
+
+
+def main():
+    with tempfile.TemporaryDirectory() as scratch:
+        env = Machine("rtx3090x6", Path(scratch)).env(cuda=True) | {"TMPDIR": scratch, "TUIWATCH_DIR": f"{scratch}/s"}
+        env.pop("PYTHONDONTWRITEBYTECODE", None)
+        bare = [sys.executable, "-c", JOB]
+        pairs = [
+            (wall_s(bare, env), wall_s([sys.executable, "-m", "tuiwatch", "fit", "--", *bare], env)) for _ in range(7)
+        ]
+    added_s, ratio = median(ours - alone for alone, ours in pairs), median(ours / alone for alone, ours in pairs)
+    print(f"fit adds {added_s:.2f} s to one trial, its own start included: {ratio:.2f} times the bare command")
+    return int(added_s > TARGET_S)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,93 @@
+"""The hook's part in a trial of `tuiwatch fit`: a few more readings, and a stop after some steps."""
+
+import functools
+import os
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from tuiwatch.hook import internals, runtime
+from tuiwatch.hook.neighbours import holders
+from tuiwatch.model.job import TrialReadings
+
+# fit ends the whole job once every rank has stopped. A rank that left sooner would fail the others.
+_WAIT_TO_BE_ENDED_S = 60
+_MOST_READINGS = 10_000
+
+
+class Trial:
+    def __init__(self, hook: runtime.Hook, steps: int) -> None:
+        self._hook, self._steps = hook, steps
+        self._start_bytes: int | None = None
+        self._loading: list[int] = []
+        self._stopped = False
+        hook.state.detector.on_first_pass = self.take_reading
+        hook.state.detector.on_optimizer_step = self._stepped
+        hook.before_end = self._conclude
+
+    def module_built(self) -> None:
+        if self._start_bytes is None:
+            self._start_bytes = self._allocated_bytes()
+
+    def take_reading(self) -> None:
+        """The model may have just been loaded."""
+        if len(self._loading) < _MOST_READINGS and (size_bytes := self._allocated_bytes()) not in self._loading[-1:]:
+            self._loading.append(size_bytes)
+
+    def _allocated_bytes(self) -> int:
+        return max((span.allocated_bytes for span in self._hook.state.stages.look()), default=0)
+
+    def _stepped(self, steps: int) -> None:
+        if steps != self._steps:
+            return
+        self._stopped = True
+        self._hook.end()
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError, ValueError, AttributeError):
+                stream.flush()
+        time.sleep(_WAIT_TO_BE_ENDED_S)
+        os._exit(0)
+
+    def _conclude(self) -> None:
+        state = self._hook.state
+        state.census.take()
+        devices = state.devices()
+        outside_bytes = {}
+        for device in devices:
+            if (own_bytes := holders(device.uuid, device.reserved_bytes)[0]) is not None:
+                outside_bytes[device.device] = max(0, own_bytes - device.reserved_bytes)
+        model_bytes = max((device.parameter_bytes + device.buffer_bytes for device in devices), default=0)
+        # The first reading that holds the whole model comes before the first batch.
+        loaded_bytes = next((size for size in self._loading if size >= model_bytes), max(self._loading, default=None))
+        state.trial = TrialReadings(self._start_bytes, loaded_bytes, outside_bytes, self._stopped, _ranks_here())
+
+
+def notice_loading(torch: Any, loaded: Callable[[], None]) -> None:
+    """`loaded` is called when a model has been moved, or given to an optimizer."""
+    depth = [0]
+
+    def wrap(original: Any) -> Any:
+        @functools.wraps(original)
+        def loading(*args: Any, **kwargs: Any) -> Any:
+            depth[0] += 1
+            try:
+                return original(*args, **kwargs)
+            finally:
+                depth[0] -= 1
+                if not depth[0]:
+                    loaded()
+
+        return loading
+
+    internals.wrap_moving(torch, wrap)
+    torch.optim.Optimizer.add_param_group = wrap(torch.optim.Optimizer.add_param_group)
+
+
+def _ranks_here() -> int:
+    if (given := os.environ.get("LOCAL_WORLD_SIZE", "")).isdecimal():
+        return int(given)
+    distributed = sys.modules.get("torch.distributed")
+    is_up = distributed and distributed.is_available() and distributed.is_initialized()
+    return int(distributed.get_world_size()) if distributed and is_up else 1

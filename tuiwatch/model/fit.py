@@ -1,0 +1,79 @@
+"""What `tuiwatch fit` finds."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tuiwatch.model.job import Stage
+
+
+@dataclass(frozen=True, slots=True)
+class Config:
+    values: Mapping[str, str]
+    name: str | None = None
+
+    def __str__(self) -> str:
+        return self.name or " ".join(f"{key}={value}" for key, value in self.values.items()) or "the command"
+
+
+@dataclass(frozen=True, slots=True)
+class Card:
+    name: str
+    total_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    fits: bool | None
+    """None if the trial cannot tell."""
+    headroom_bytes: int | None = None
+    """What is left of the card. Below 0, the least that is missing."""
+    rerun: bool = False
+    """It was settled by a run under this card's cap."""
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    """One run of one configuration. The figures are those of its worst rank and device."""
+
+    config: Config
+    status: Literal["ok", "oom", "failed"]
+    log: str
+    reason: str | None = None
+    ranks: int = 0
+    rank: int | None = None
+    steps: int | None = None
+    step_s: float | None = None
+    start_bytes: int | None = None
+    loaded_bytes: int | None = None
+    parameters: int | None = None
+    trainable_parameters: int | None = None
+    stages: tuple[Stage, ...] = ()
+    peak_allocated_bytes: int | None = None
+    peak_reserved_bytes: int | None = None
+    peak_used_bytes: int | None = None
+    """The driver's figure."""
+    overhead_bytes: int | None = None
+    """What a card loses to the driver, the context and libraries."""
+    cap_bytes: int | None = None
+    verdicts: Mapping[str, Verdict] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Search:
+    """The largest value of `key` that fits one card, with the other values as in `config`."""
+
+    config: Config
+    key: str
+    card: Card
+    largest: int | None
+    doubt: str | None = None
+    """Why a larger value might fit too."""
+
+
+@dataclass(frozen=True, slots=True)
+class Fit:
+    cards: tuple[Card, ...]
+    trials: tuple[Trial, ...]
+    searches: tuple[Search, ...] = ()
+    interrupted: bool = False

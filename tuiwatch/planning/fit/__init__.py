@@ -1,0 +1,1 @@
+"""Measures configurations by running them."""
