@@ -88,6 +88,26 @@ if kind == "fragmented":
     kept = take(0.1), take(2)
 if kind == "huge":
     take(30)
+def train(*sizes):
+    weights = [torch.nn.Parameter(torch.empty(int(gib * 2**28), device="cuda")) for gib in sizes]
+    optimizers = [torch.optim.Adam([each], foreach=False) for each in weights]
+    for step in range(1, 999):
+        for place, (weight, optimizer) in enumerate(zip(weights, optimizers)):
+            if step % (1 + 4 * place) == 0:
+                weight.sum().backward(), optimizer.step()
+def late_rank(rank):
+    time.sleep(2 * rank)
+    train(0.01 + rank)
+if kind == "skips":
+    torch.cuda.set_per_process_memory_fraction(1.0)
+    try:
+        take(20)
+    except torch.OutOfMemoryError:
+        train(0.01)
+if kind == "gan":
+    train(0.01, 1)
+if kind == "forks":
+    torch.multiprocessing.start_processes(late_rank, nprocs=2, start_method="fork")
 if kind == "ranks":
     torch.distributed.init_process_group("gloo")
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
@@ -112,6 +132,12 @@ def test_close_calls_are_run_again_and_failures_are_rows(env, awkward):
     assert cached["peak_reserved_bytes"] > 3 * GIB and cached["fits"] == {"3GiB": True, "80GiB": True}
     assert fragmented["peak_allocated_bytes"] < 2.2 * GIB and fragmented["fits"] == {"3GiB": False, "80GiB": True}
     assert (huge["status"], huge["fits"]) == ("oom", {"3GiB": False, "80GiB": None})
+
+
+def test_caught_ooms_late_optimizers_and_late_ranks_never_give_a_false_yes(env, awkward):
+    options = ["--set=kind=skips,gan,forks", "--reserve=10GiB", "--cards=3GiB"]
+    trials = fit(env, *options, "--", "KIND={kind}", sys.executable, *awkward)["trials"]
+    assert [(trial["status"], trial["fits"]["3GiB"]) for trial in trials] == [("oom", False), *[("ok", False)] * 2]
 
 
 def test_ranks_are_judged_by_the_worst(env, awkward):

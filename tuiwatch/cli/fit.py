@@ -80,6 +80,8 @@ def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Nam
     arguments, strays = parser.parse_known_args(words[:end])
     if strays:
         parser.error(f"unrecognized arguments: {' '.join(strays)}. The command goes after --")
+    if arguments.overhead is not None and not arguments.cards:
+        parser.error("--overhead describes the cards of --cards, so it needs that too")
     arguments.command = words[end + 1 :]
     return arguments
 
@@ -94,7 +96,7 @@ def run(arguments: argparse.Namespace) -> int:
     progress.say(f"Each trial really runs the command, so its side effects happen. Logs: {trials.logs}")
 
     judge, interrupted = Judge(trials.run, cards, own_card=not arguments.cards), False
-    for number in (signal.SIGTERM, signal.SIGHUP):
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
     try:

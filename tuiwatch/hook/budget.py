@@ -147,6 +147,16 @@ class Budgets:
         for budget in self._all:
             budget._settle(index)
 
+    def bind_the_job(self) -> None:
+        """From now on the job can lower its cap, and not raise it."""
+
+        def most(index: int) -> float:
+            self.settle(index)
+            caps = [budget._caps[index].bytes for budget in self._all if index in budget._caps]
+            return (min(caps) + 0.25) / self._cuda.identity(index)[1] if caps else 1.0
+
+        self._cuda.limit_fraction(most)
+
     def explanation(self, index: int, cap_bytes: int | None) -> str | None:
         caps = (budget._caps.get(index) for budget in reversed(self._all))
         return next((cap.explanation for cap in caps if cap and cap.bytes == cap_bytes), None)

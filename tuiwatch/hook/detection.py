@@ -50,9 +50,8 @@ class Detector:
         self._step_floors: dict[int, Floors] = {}
         self._call_floors: dict[int, Floors] = {}
         self.backward_thread: int | None = None
-        self._optimizer_steps = 0
         self.on_first_pass: Callable[[], None] | None = None
-        self.on_optimizer_step: Callable[[int], None] | None = None
+        self.on_optimizer_step: Callable[[], None] | None = None
 
     def module_called(self, module: Any) -> Call | None:
         """None if the module is no model."""
@@ -116,9 +115,8 @@ class Detector:
         if not self._progress.counted_by_user:
             self._stepped(spans)
         self._census.step_ends()
-        self._optimizer_steps += 1
         if self.on_optimizer_step:
-            self.on_optimizer_step(self._optimizer_steps)
+            self.on_optimizer_step()
 
     def user_steps(self, samples: float, tokens: float) -> None:
         if not self._progress.counted_by_user:

@@ -122,6 +122,12 @@ class Cuda:
                 if original := getattr(self._native, name, None):
                     setattr(self._native, name, partial(ours, original))
 
+    def limit_fraction(self, most: Callable[[int], float]) -> None:
+        if self._set_fraction:
+            self._native._cuda_setMemoryFraction = lambda share, index: self.set_fraction(
+                index, min(share, most(index))
+            )
+
     def intercept_fraction(self, ours: Callable[[int], float | None]) -> None:
         if original := self._get_fraction:
             self._native._cuda_getMemoryFraction = lambda index: ours(index) or original(index)

@@ -1,12 +1,13 @@
 """Starts the hook in a job under `tuiwatch run`, whose options come in the environment."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 from tuiwatch.hook import entries, runtime
 from tuiwatch.hook.api import disabled
 from tuiwatch.hook.budget import DEFAULT_RESERVE_BYTES, Budget, trial_cap_bytes
-from tuiwatch.hook.trial import Trial, notice_loading
+from tuiwatch.hook.trial import Trial, observe
 
 _trial: Trial | None = None
 
@@ -18,7 +19,7 @@ def torch_imported(torch: Any) -> None:
     if hook := _prepare(torch):
         hook.guarded(entries.notice_building, torch, _built)
         if _trial:
-            hook.guarded(notice_loading, torch, _loaded)
+            hook.guarded(observe, torch, _tell_trial)
 
 
 def _prepare(torch: Any) -> runtime.Hook | None:
@@ -46,12 +47,11 @@ def _apply_options(hook: runtime.Hook) -> None:
 def _built(module: Any, member: Any) -> None:
     if hook := runtime.current():
         hook.guarded(hook.state.census.roster.built, module, member)
-        if _trial:
-            hook.guarded(_trial.module_built)
+        _tell_trial(Trial.module_built)
         if not hook.awake:
             hook.guarded(hook.wake)
 
 
-def _loaded() -> None:
+def _tell_trial(method: Callable[..., None], *arguments: object) -> None:
     if _trial and (hook := runtime.current()):
-        hook.guarded(_trial.take_reading)
+        hook.guarded(method, _trial, *arguments)

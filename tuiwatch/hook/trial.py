@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 import time
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -14,6 +15,7 @@ from tuiwatch.model.job import TrialReadings
 
 # fit ends the whole job once every rank has stopped. A rank that left sooner would fail the others.
 _WAIT_TO_BE_ENDED_S = 60
+_STEPS_TO_WAIT_FOR_OTHERS = 30
 _MOST_READINGS = 10_000
 
 
@@ -22,10 +24,12 @@ class Trial:
         self._hook, self._steps = hook, steps
         self._start_bytes: int | None = None
         self._loading: list[int] = []
+        self._step_counts: dict[int, tuple[weakref.ref[Any], list[int]]] = {}
         self._stopped = False
         hook.state.detector.on_first_pass = self.take_reading
         hook.state.detector.on_optimizer_step = self._stepped
         hook.before_end = self._conclude
+        hook.state.budgets.bind_the_job()
 
     def module_built(self) -> None:
         if self._start_bytes is None:
@@ -39,8 +43,24 @@ class Trial:
     def _allocated_bytes(self) -> int:
         return max((span.allocated_bytes for span in self._hook.state.stages.look()), default=0)
 
-    def _stepped(self, steps: int) -> None:
-        if steps != self._steps:
+    def optimizer_made(self, optimizer: Any) -> None:
+        self._step_counts.setdefault(id(optimizer), (weakref.ref(optimizer), [0]))
+
+    def optimizer_steps(self, optimizer: Any) -> None:
+        reference, count = self._step_counts.get(id(optimizer), (None, [0]))
+        if reference is None or reference() is not optimizer:
+            self._step_counts[id(optimizer)] = weakref.ref(optimizer), [1]
+        else:
+            count[0] += 1
+
+    def _counts(self) -> list[int]:
+        return [count[0] for reference, count in self._step_counts.values() if reference() is not None] or [0]
+
+    def _stepped(self) -> None:
+        """Each optimizer must have made its state, and have taken a step with it in place."""
+        counts = self._counts()
+        some_lag = min(counts) < min(2, self._steps) and max(counts) < self._steps + _STEPS_TO_WAIT_FOR_OTHERS
+        if not self._steps or max(counts) < self._steps or some_lag:
             return
         self._stopped = True
         self._hook.end()
@@ -61,28 +81,38 @@ class Trial:
         model_bytes = max((device.parameter_bytes + device.buffer_bytes for device in devices), default=0)
         # The first reading that holds the whole model comes before the first batch.
         loaded_bytes = next((size for size in self._loading if size >= model_bytes), max(self._loading, default=None))
-        state.trial = TrialReadings(self._start_bytes, loaded_bytes, outside_bytes, self._stopped, _ranks_here())
+        idle = self._counts().count(0) if self._stopped else 0
+        state.trial = TrialReadings(self._start_bytes, loaded_bytes, outside_bytes, self._stopped, _ranks_here(), idle)
 
 
-def notice_loading(torch: Any, loaded: Callable[[], None]) -> None:
-    """`loaded` is called when a model has been moved, or given to an optimizer."""
+def observe(torch: Any, tell: Callable[..., None]) -> None:
+    """`tell` is given a method of Trial and its arguments."""
     depth = [0]
+    compiling = internals.compiling_test(torch)
 
     def wrap(original: Any) -> Any:
         @functools.wraps(original)
-        def loading(*args: Any, **kwargs: Any) -> Any:
+        def loading(self: Any, *args: Any, **kwargs: Any) -> Any:
             depth[0] += 1
             try:
-                return original(*args, **kwargs)
+                return original(self, *args, **kwargs)
             finally:
                 depth[0] -= 1
+                if isinstance(self, torch.optim.Optimizer):
+                    tell(Trial.optimizer_made, self)
                 if not depth[0]:
-                    loaded()
+                    tell(Trial.take_reading)
 
         return loading
 
+    def before_step(optimizer: Any, *_: object) -> None:
+        if not compiling():
+            tell(Trial.optimizer_steps, optimizer)
+
     internals.wrap_moving(torch, wrap)
     torch.optim.Optimizer.add_param_group = wrap(torch.optim.Optimizer.add_param_group)
+    internals.never_compile(torch, before_step)
+    sys.modules["torch.optim.optimizer"].register_optimizer_step_pre_hook(before_step)
 
 
 def _ranks_here() -> int:

@@ -40,6 +40,7 @@ class Trial:
     status: Literal["ok", "oom", "failed"]
     log: str
     reason: str | None = None
+    """For a trial that is ok, why its figures may be too low."""
     ranks: int = 0
     rank: int | None = None
     steps: int | None = None

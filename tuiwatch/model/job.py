@@ -170,6 +170,7 @@ class TrialReadings:
     stopped: bool = False
     """It has taken its steps, and waits to be ended."""
     ranks_here: int = 1
+    idle_optimizers: int = 0
 
 
 @dataclass(frozen=True, slots=True)

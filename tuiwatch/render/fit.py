@@ -16,7 +16,7 @@ _RERUN = "* Settled by a run under that card's cap."
 
 
 def progress_words(trial: Trial) -> str:
-    return f"peak {size(trial.peak_allocated_bytes)}" if trial.status == "ok" else trial.reason or trial.status
+    return trial.reason or f"peak {size(trial.peak_allocated_bytes)}"
 
 
 def fit_text(fit: Fit, width: int, ascii_only: bool) -> str:
@@ -99,7 +99,7 @@ def _search_words(search: Search) -> str:
     if search.largest is None:
         return f"{where}, no value of {search.key} {'was found to fit' if doubt else 'fits'}{doubt}."
     next_one = "" if doubt else f": it ran twice, and {search.largest + 1} does not fit"
-    return f"{where}, the largest {search.key} is {search.largest}{next_one}{doubt}."
+    return f"{where}, the largest {search.key} is {'at least ' if doubt else ''}{search.largest}{next_one}{doubt}."
 
 
 def _best_for(fit: Fit, card: Card) -> str:
@@ -174,5 +174,5 @@ def _notes(fit: Fit) -> list[str]:
 
 
 def _failures(fit: Fit) -> list[str]:
-    shown = ("failed",) if fit.searches else ("failed", "oom")
-    return [f"{trial.config}: {trial.reason}. Log: {trial.log}" for trial in fit.trials if trial.status in shown]
+    shown = [trial for trial in fit.trials if trial.reason and not (fit.searches and trial.status == "oom")]
+    return [f"{trial.config}: {trial.reason}. Log: {trial.log}" for trial in shown]

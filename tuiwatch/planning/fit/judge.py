@@ -23,6 +23,8 @@ def verdict(trial: Trial, card: Card) -> Verdict | None:
     allocated_bytes, reserved_bytes = trial.peak_allocated_bytes or 0, trial.peak_reserved_bytes or 0
     if trial.status == "oom":
         return Verdict(False if limit_bytes <= (trial.cap_bytes or 0) else None)
+    if trial.reason:
+        return Verdict(False if allocated_bytes > limit_bytes else None)
     if reserved_bytes <= limit_bytes:
         return Verdict(True, limit_bytes - reserved_bytes)
     return Verdict(False, limit_bytes - allocated_bytes) if allocated_bytes > limit_bytes * _SURELY_TOO_MUCH else None
@@ -66,7 +68,8 @@ class Judge:
                 fitting.append(value)
             else:
                 fitting = [each for each in fitting if each < value]
-                failing, doubt = value, None if fits is False else f"{key}={value} gave no verdict: {trial.reason}"
+                why = "the GPU in use has less than that card" if trial.status == "oom" else trial.reason
+                failing, doubt = value, None if fits is False else f"{key}={value} gave no verdict: {why}"
             if failing is None and value >= _LARGEST_VALUE:
                 doubt = f"the search stops at {value}; does {key} change the memory at all?"
                 break
@@ -76,7 +79,7 @@ class Judge:
         self.searches.append(Search(config, key, card, fitting[-1] or None, doubt))
 
     def _verdict(self, trial: Trial, card: Card) -> Verdict | None:
-        if self._own_card and trial.status != "failed":
+        if self._own_card and (trial.status == "oom" or not trial.reason):
             room_bytes = (trial.cap_bytes or 0) - (trial.peak_reserved_bytes or 0)
             return Verdict(True, room_bytes) if trial.status == "ok" else Verdict(False)
         return verdict(trial, card)
@@ -97,5 +100,8 @@ class Judge:
         if trial.status == "oom":
             # A run that fails early has loaded fewer libraries, so its own overhead says less than the cap does.
             was_capped = trial.cap_bytes is None or trial.cap_bytes >= card.total_bytes - overhead_bytes
-            return trial, Verdict(False if was_capped else None, rerun=True)
-        return trial, replace(verdict(trial, card) or Verdict(None), rerun=True)
+            return trial, Verdict(False, rerun=True) if was_capped else Verdict(None)
+        found = verdict(trial, card) or Verdict(None)
+        return trial, replace(
+            found, rerun=found.fits is not None and trial.cap_bytes == card.total_bytes - overhead_bytes
+        )

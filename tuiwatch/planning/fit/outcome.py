@@ -69,7 +69,6 @@ def _status(
     errors = sorted((job.ending.time, job.ending.error) for job in ran.jobs if job.ending and job.ending.error)
     for job in ran.jobs:
         ooms, stopped = oom_events(job), job.trial and job.trial.stopped
-        # cuDNN's search for an algorithm meets OOMs and goes on, so only one that the job did not get over counts.
         stuck = ooms and ran.exit_status != 0 and job.step == ooms[-1].step
         if ooms and not stopped and (stuck or outcome(job, ooms[-1]) != "caught"):
             stage = f" in {ooms[-1].stage}" if ooms[-1].stage else ""
@@ -86,6 +85,15 @@ def _status(
         return "failed", "it put nothing on a GPU through PyTorch"
     if any(job.devices and job.step and not job.ending for job in ran.jobs) and ran.exit_status is None:
         return "failed", "not every rank finished its steps"
+    if caught := sum(device.ooms for job in ran.jobs for device in job.devices):
+        # cuDNN meets OOMs as it looks for an algorithm, and does no less work for them.
+        shapes = (
+            each.shape for job in ran.jobs for model in job.models for layer in model.layers for each in layer.tensors
+        )
+        convolves = any(len(shape) >= 3 for shape in shapes)
+        return "ok" if convolves else "oom", f"it caught {caught} OOM{'s' * (caught > 1)}, and may have skipped work"
+    if any(job.trial and job.trial.idle_optimizers for job in ran.jobs):
+        return "ok", "an optimizer never stepped, so its state is missing; try more --steps"
     return "ok", None
 
 

@@ -18,7 +18,7 @@ _POLL_S = 0.02
 _STRAGGLER_S = 20.0
 _CLEAN_UP_S = 0.3
 _GIVE_UP_S = 30.0
-_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 # These free a job's shared memory when it dies, and then end by themselves.
 _CLEANERS = ("multiprocessing.resource_tracker", "torch_shm_manager")
 
@@ -41,13 +41,23 @@ def run_trial(
 ) -> Ran:
     """The job's hooks leave their states in `directory`. Raises OSError if it cannot start."""
     # Orphans then come to us, and not to init, so that they can be found.
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    prctl = ctypes.CDLL(None).prctl
+    prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     others = set(psutil.Process().children(recursive=True))
     process = None
     try:
         with open(log, "wb") as output:
-            streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-            process = subprocess.Popen(argv, executable=program, env=environment, start_new_session=True, **streams)  # type: ignore[call-overload]
+            process = subprocess.Popen(
+                argv,
+                executable=program,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+                # Should we be killed outright, the trial still ends.
+                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM.value, 0, 0, 0),
+            )
         exit_status, timed_out = _wait(process, directory, timeout_s, waiting)
     finally:
         _end_all(process, others)
@@ -67,7 +77,12 @@ def _wait(
             waiting(jobs)
         stopped = [job.trial for job in jobs if job.trial and job.trial.stopped]
         stepping = [job for job in jobs if job.step and not job.ending]
-        if stopped and not stepping and len(stopped) >= max(each.ranks_here for each in stopped):
+        if (
+            stopped
+            and not stepping
+            and len(stopped) >= max(each.ranks_here for each in stopped)
+            and not _awaits_sibling(jobs)
+        ):
             return None, False
         # The other ranks of one that has failed may wait for it for ever.
         if stopped or any(job.ending and job.ending.error and job.rank is not None for job in jobs):
@@ -80,9 +95,23 @@ def _wait(
     return status, False
 
 
+def _awaits_sibling(jobs: list[Job]) -> bool:
+    """Ranks that multiprocessing has started, with no process group to count them, may not have begun yet."""
+    finished = {job.pid for job in jobs if job.ending}
+    for pid in finished:
+        with suppress(psutil.Error):
+            rank = psutil.Process(pid)
+            own, parent = rank.cmdline(), rank.parent()
+            for sibling in parent.children() if parent and parent.pid != os.getpid() else ():
+                words = sibling.cmdline()
+                if sibling.pid not in finished and (words == own or "--multiprocessing-fork" in words):
+                    return True
+    return False
+
+
 def _end_all(process: "subprocess.Popen[bytes] | None", others: set[psutil.Process]) -> None:
     """It returns once they are gone, so that the next trial finds the GPU's memory free."""
-    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT})
     began = time.monotonic()
     try:
         while (
