@@ -35,6 +35,8 @@ def test_an_idle_card_reads_as_in_nvidia_smi(watch):
         ecc_uncorrected=0,
         throttle_reasons=(),
         mig_enabled=False,
+        remap_pending=False,
+        remap_failed=False,
     )
 
 

@@ -10,6 +10,7 @@ from tuiwatch.collect.device import GpuReading
 from tuiwatch.collect.driver import Session
 from tuiwatch.collect.hooks import Hooks
 from tuiwatch.collect.host import HostReader
+from tuiwatch.collect.leftovers import Leftovers
 from tuiwatch.collect.link import Hooked
 from tuiwatch.collect.notes import notes
 from tuiwatch.collect.processes import Facts, ProcessTable
@@ -31,6 +32,7 @@ class Collector:
         self._hooks = Hooks()
         self._host = HostReader()
         self._table = ProcessTable()
+        self._leftovers = Leftovers()
         self._rows: dict[int, Process] = {}
         self._sampling = threading.Lock()
         self._closed = False
@@ -59,6 +61,7 @@ class Collector:
         self._closed = True
         self._session.close()
         self._table.close()
+        self._leftovers.close()
         self._hang_up()
 
     def _hang_up(self) -> None:
@@ -77,7 +80,7 @@ class Collector:
         host = self._host.read()
         gpus = tuple(_with_host_memory(reading.gpu, host) for reading in readings)
         processes = self._processes(_uses_by_pid(readings), hooked, gpus, began + timeout_s)
-        return Frame(time.time(), host, driver, gpus, processes, tuple(notes(readings)))
+        return self._leftovers.annotate(Frame(time.time(), host, driver, gpus, processes, tuple(notes(readings))))
 
     def _processes(
         self, uses: Mapping[int, tuple[GpuUse, ...]], hooked: Mapping[int, Hooked], gpus: Sequence[Gpu], deadline: float

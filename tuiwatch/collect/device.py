@@ -7,6 +7,7 @@ from tuiwatch.collect import nvml, readings
 from tuiwatch.collect.details import DetailReader
 from tuiwatch.collect.listing import Lister, Listing
 from tuiwatch.collect.nvml import Calls, GpuLost
+from tuiwatch.collect.xids import Xids
 from tuiwatch.model.gpu import Gpu, GpuDetails, GpuState, Instance
 
 SELDOM_S = 5.0
@@ -42,6 +43,7 @@ class Device:
         self._calls: Calls | None = None
         self._lister = Lister(index)
         self._settings = readings.Settings()
+        self._xids = Xids()
         self._slices: list[_Slice] = []
         self._details: DetailReader | None = None
         self._thorough_at = 0.0
@@ -51,13 +53,18 @@ class Device:
         if time.monotonic() < self._retry_at:
             return
         try:
+            # Before the readings, which fail once an Xid has taken the GPU away.
+            self._xids.read()
             if calls := self._calls or self._open():
                 self._read(calls, details=details, quick=quick)
         except GpuLost as loss:
             self._give_up("lost", _LOSSES[loss.status])
 
+    def close(self) -> None:
+        self._xids.close()
+
     def without_readings(self, state: GpuState, error: str | None) -> GpuReading:
-        return GpuReading(Gpu(self._index, self._uuid, self._name, self._bus_id, state, error))
+        return GpuReading(Gpu(self._index, self._uuid, self._name, self._bus_id, state, error, xids=self._xids.recent))
 
     def _open(self) -> Calls | None:
         system = Calls()
@@ -68,6 +75,7 @@ class Device:
         self._calls = Calls(handle)
         self._thorough_at = 0.0
         self._identify(self._calls)
+        self._xids.listen(self._calls)
         if self.latest.gpu.state == "ok":
             # Should the first reading hang, the row still says which GPU it is.
             self.latest = self.without_readings("ok", None)
@@ -108,6 +116,7 @@ class Device:
             throttle_reasons=readings.throttle_reasons(calls),
             instances=tuple(map(_instance, self._slices)),
             details=self._read_details(calls, wanted=details, quick=quick, shared=shared),
+            xids=self._xids.recent,
             **self._settings._asdict(),
         )
         listing = self._lister.read(calls, [part.calls for part in self._slices], thorough=thorough)

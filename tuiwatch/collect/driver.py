@@ -109,6 +109,8 @@ class Session:
     def _stop(self) -> None:
         if self._started:
             self._started = False
+            for device in self._devices:
+                device.close()
             nvml.stop()
 
 

@@ -42,6 +42,8 @@ class Settings(NamedTuple):
     ecc_enabled: bool | None = None
     ecc_uncorrected: int | None = None
     mig_enabled: bool | None = None
+    remap_pending: bool | None = None
+    remap_failed: bool | None = None
 
 
 def bus_id(calls: Calls) -> str | None:
@@ -100,6 +102,8 @@ def settings(calls: Calls) -> Settings:
     limit = calls.number("nvmlDeviceGetEnforcedPowerLimit") or calls.number("nvmlDeviceGetPowerManagementLimit")
     mode = calls.number("nvmlDeviceGetComputeMode")
     ecc = _flag(calls.first_of_two("nvmlDeviceGetEccMode"))
+    rows = [c_uint() for _ in range(4)]
+    remaps = bool(ecc) and calls.call("nvmlDeviceGetRemappedRows", *map(ctypes.byref, rows))
     return Settings(
         power_limit_w=_watts(limit or None),
         persistence=_flag(calls.number("nvmlDeviceGetPersistenceMode")),
@@ -108,6 +112,8 @@ def settings(calls: Calls) -> Settings:
         ecc_enabled=ecc,
         ecc_uncorrected=calls.wide_number("nvmlDeviceGetTotalEccErrors", _UNCORRECTED, _VOLATILE) if ecc else None,
         mig_enabled=_flag(calls.first_of_two("nvmlDeviceGetMigMode")),
+        remap_pending=bool(rows[2].value) if remaps else None,
+        remap_failed=bool(rows[3].value) if remaps else None,
     )
 
 

@@ -18,6 +18,17 @@ class GpuUse:
 
 
 @dataclass(frozen=True, slots=True)
+class Owner:
+    """What a process runs under."""
+
+    kind: str
+    """`container`, `pod` or `slurm`."""
+    id: str
+    name: str | None = None
+    runtime: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Process:
     pid: int
     user: str | None = None
@@ -29,6 +40,15 @@ class Process:
     job: Job | None = None
     hook_error: str | None = None
     """Why the process's socket gives no job, or only an old one."""
+    owner: Owner | None = None
+    rank: int | None = None
+    """From its hook, or else from its environment."""
+    foreign: bool = False
+    """The PID is another namespace's. Here it may name an unrelated process, so it is never read or signalled."""
+    guessed: bool = False
+    """The driver's figures were matched to this job by their size, not by PID."""
+    idle_since: float | None = None
+    """Set once it has run no kernel for a long time."""
 
     @property
     def used_bytes(self) -> int | None:

@@ -48,6 +48,27 @@ class GpuDetails:
 
 
 @dataclass(frozen=True, slots=True)
+class Xid:
+    code: int
+    time: float
+
+
+@dataclass(frozen=True, slots=True)
+class Survivor:
+    pid: int
+    name: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Orphans:
+    """Memory that outlives its process, because a child still has the device open."""
+
+    bytes: int
+    ended_pids: tuple[int, ...] = ()
+    survivors: tuple[Survivor, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
 class Gpu:
     index: int
     uuid: str | None = None
@@ -78,6 +99,10 @@ class Gpu:
     mig_enabled: bool | None = None
     instances: tuple[Instance, ...] = ()
     details: GpuDetails | None = None
+    remap_pending: bool | None = None
+    remap_failed: bool | None = None
+    xids: tuple[Xid, ...] = ()
+    orphans: Orphans | None = None
 
     @property
     def memory_free_bytes(self) -> int | None:

@@ -203,5 +203,8 @@ class Job:
     hook_fault: str | None = None
     """What turned the hook off, after which nothing is known."""
 
+    def on_gpu(self, index: int) -> Allocator | None:
+        return next((device for device in self.devices if device.gpu_index == index), None)
+
     def device(self, name: str | None) -> Allocator | None:
         return next((device for device in self.devices if device.device == name), None)

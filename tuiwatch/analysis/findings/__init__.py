@@ -3,14 +3,19 @@
 from collections.abc import Callable, Iterable
 
 from tuiwatch.analysis.findings.finding import Finding
+from tuiwatch.analysis.findings.hardware import ecc, gpu_lost, throttled, xid
 from tuiwatch.analysis.findings.limits import fragmentation, near_cap, oom
 from tuiwatch.analysis.findings.loop import eval_with_grad, leak, stalled
 from tuiwatch.analysis.findings.placement import offloaded
+from tuiwatch.analysis.findings.sharing import idle_holder, orphaned_memory, stray_context
 from tuiwatch.model.frame import Frame
 
 __all__ = ["Finding", "findings"]
 
 _MOST_SERIOUS_FIRST: tuple[Callable[[Frame], Iterable[Finding]], ...] = (
+    gpu_lost,
+    xid,
+    ecc,
     oom,
     stalled,
     leak,
@@ -18,6 +23,10 @@ _MOST_SERIOUS_FIRST: tuple[Callable[[Frame], Iterable[Finding]], ...] = (
     eval_with_grad,
     offloaded,
     fragmentation,
+    throttled,
+    orphaned_memory,
+    stray_context,
+    idle_holder,
 )
 
 

@@ -1,0 +1,71 @@
+"""A GPU that is ill."""
+
+from collections.abc import Iterator
+
+from tuiwatch.analysis.findings.finding import Finding
+from tuiwatch.model.frame import Frame
+from tuiwatch.units import duration
+
+_RESET = "Stop its jobs and run nvidia-smi --gpu-reset, or reboot."
+_RESTART = "Restart the job; if it recurs, run it with CUDA_LAUNCH_BLOCKING=1 to find the kernel."
+_EARLIER = "Look for an earlier Xid in dmesg."
+_XIDS = {
+    13: ("a kernel raised an exception, most often an access out of range", _RESTART),
+    31: ("a kernel touched an address that is not mapped", _RESTART),
+    43: ("the GPU stopped a job's work after its fault", _EARLIER),
+    45: ("the driver cleaned up after an earlier error or a killed job", _EARLIER),
+    48: ("a double-bit ECC error", _RESET),
+    62: ("its microcontroller has halted", _RESET),
+    63: ("a bad row of memory was marked for remapping", "Nothing now; the next reset applies it."),
+    64: ("a bad row of memory could not be remapped", _RESET),
+    74: ("an NVLink fault", "Have the link checked: nvidia-smi nvlink -e shows its errors."),
+    79: ("it has fallen off the bus", "Reboot, and have its power and seating checked."),
+    92: ("single-bit ECC errors are frequent", "Report it to whoever runs the machine."),
+    94: ("a memory error that was contained to one job", "Restart that job."),
+    95: ("a memory error that could not be contained", _RESET),
+    109: ("a context switch timed out", _RESET),
+    119: ("its firmware did not answer in time", _RESET),
+    120: ("its firmware has faulted", _RESET),
+    140: ("an ECC error from which it could not recover", _RESET),
+    154: ("the action needed to recover it has changed", "See GPU Recovery Action in nvidia-smi -q."),
+}
+_HEAT = ("software thermal", "hardware thermal")
+_SUPPLY = ("hardware slowdown", "power brake")
+
+
+def gpu_lost(frame: Frame) -> Iterator[Finding]:
+    for gpu in frame.gpus:
+        if gpu.state == "lost":
+            what, _, advice = (gpu.error or "").partition(". ")
+            yield Finding("gpu-lost", None, (gpu.index,), f"GPU {gpu.index} is lost. {what}.", advice or _RESET)
+
+
+def xid(frame: Frame) -> Iterator[Finding]:
+    for gpu in frame.gpus:
+        for each in reversed(gpu.xids):
+            meaning, advice = _XIDS.get(each.code, ("an error", "Look it up in NVIDIA's Xid catalog, and read dmesg."))
+            message = f"GPU {gpu.index} had Xid {each.code} {duration(int(frame.time - each.time))} ago: {meaning}."
+            yield Finding("xid", None, (gpu.index,), message, advice)
+
+
+def ecc(frame: Frame) -> Iterator[Finding]:
+    """Corrected errors do no harm, and get none."""
+    for gpu in frame.gpus:
+        faults = [f"{gpu.ecc_uncorrected} uncorrected ECC errors since its last reset"] if gpu.ecc_uncorrected else []
+        faults += ["bad memory that could not be remapped"] if gpu.remap_failed else []
+        faults += ["bad memory that a reset would remap"] if gpu.remap_pending else []
+        if faults:
+            advice = "Keep jobs off it, and have it replaced." if gpu.remap_failed else _RESET
+            yield Finding("ecc", None, (gpu.index,), f"GPU {gpu.index} has {', and '.join(faults)}.", advice)
+
+
+def throttled(frame: Frame) -> Iterator[Finding]:
+    """A power cap under load is ordinary, and gets none."""
+    for gpu in frame.gpus:
+        if reasons := [each for each in gpu.throttle_reasons or () if each in _HEAT or each in _SUPPLY]:
+            is_hot = any(each in _HEAT for each in reasons)
+            heat = f", at {gpu.temperature_c} C" if gpu.temperature_c is not None else ""
+            advice = "Check its fans and airflow." if is_hot else "Have its power supply and cooling checked."
+            yield Finding(
+                "throttled", None, (gpu.index,), f"GPU {gpu.index} is slowed: {', '.join(reasons)}{heat}.", advice
+            )

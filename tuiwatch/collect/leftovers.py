@@ -1,0 +1,158 @@
+"""Memory that is held and not used: by an idle process, or on behalf of one that has ended."""
+
+import os
+import re
+import time
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+from tuiwatch.collect import procfs
+from tuiwatch.collect.poller import Poller
+from tuiwatch.model.frame import Frame, Process
+from tuiwatch.model.gpu import Gpu, Orphans, Survivor
+from tuiwatch.units import GIB
+
+IDLE_S = 600.0
+GIVING_BACK_S = 10.0
+_SEARCH_PERIOD_S = 10.0
+_SEARCH_WAIT_S = 0.5
+_MOST_SURVIVORS = 16
+_PF_FORKNOEXEC = 0x40
+_HOST_PID_NAMESPACE = "pid:[4026531836]"
+_DEVICE_FILE = re.compile(r"/dev/nvidia(\d+|-uvm)")
+
+
+class Leftovers:
+    def __init__(self) -> None:
+        self._active: dict[int, tuple[float, object]] = {}
+        self._last_seen: dict[int, float] = {}
+        self._unlisted_since: dict[int, float] = {}
+        self._poller = Poller("tuiwatch-orphans")
+        self._survivors: tuple[Survivor, ...] = ()
+        self._searched: tuple[float, frozenset[int]] = (-_SEARCH_PERIOD_S, frozenset())
+
+    def annotate(self, frame: Frame) -> Frame:
+        now = time.monotonic()
+        processes = self._with_idleness(frame)
+        self._last_seen = {
+            each.pid: self._last_seen[each.pid] if each.rss_bytes is None else now
+            for each in frame.processes
+            if each.rss_bytes is not None or each.pid in self._last_seen
+        }
+        gpus = (
+            tuple(self._with_orphans(gpu, frame, now) for gpu in frame.gpus)
+            if self._may_have_orphans(frame)
+            else frame.gpus
+        )
+        return (
+            frame
+            if gpus is frame.gpus and processes is frame.processes
+            else replace(frame, gpus=gpus, processes=processes)
+        )
+
+    def close(self) -> None:
+        self._poller.close()
+
+    def _with_idleness(self, frame: Frame) -> tuple[Process, ...]:
+        active: dict[int, tuple[float, object]] = {}
+        idle = {}
+        for process in frame.processes:
+            if process.gpus and all(use.sm_percent == 0 for use in process.gpus):
+                state = process.started, process.gpus, process.job and process.job.step
+                since, earlier = self._active.get(process.pid, (frame.time, state))
+                active[process.pid] = (since if earlier == state else frame.time), state
+                if frame.time - active[process.pid][0] >= IDLE_S:
+                    idle[process.pid] = replace(process, idle_since=since)
+        self._active = active
+        return tuple(idle.get(each.pid, each) for each in frame.processes) if idle else frame.processes
+
+    def _may_have_orphans(self, frame: Frame) -> bool:
+        listed_bytes = sum(use.used_bytes or 0 for process in frame.processes for use in process.gpus)
+        used_bytes = sum(gpu.memory_used_bytes or 0 for gpu in frame.gpus)
+        if used_bytes - listed_bytes >= GIB or any(each.gpus and not each.rss_bytes for each in frame.processes):
+            return True
+        self._unlisted_since.clear()
+        return False
+
+    def _with_orphans(self, gpu: Gpu, frame: Frame, now: float) -> Gpu:
+        uses = [(process, use) for process in frame.processes for use in process.gpus if use.index == gpu.index]
+        sizes = [use.used_bytes for _, use in uses]
+        if gpu.state != "ok" or gpu.shared_memory or gpu.instances or None in sizes:
+            return gpu
+        absent = {
+            process.pid: use.used_bytes or 0
+            for process, use in uses
+            if not process.rss_bytes and not use.sm_percent and not process.foreign and _is_gone(process.pid)
+        }
+        unlisted_bytes = (gpu.memory_used_bytes or 0) - sum(size or 0 for size in sizes)
+        # A desktop, Windows and other containers all hold memory that no process here accounts for.
+        if unlisted_bytes < GIB or uses or gpu.display_active:
+            self._unlisted_since.pop(gpu.index, None)
+            unlisted_bytes = 0
+        if not absent and not unlisted_bytes:
+            return gpu
+        survivors = self._search(absent, frame, now)
+        if not survivors:
+            # Without a survivor to point at, only what has outlasted the driver's own clean-up counts.
+            absent = {pid: size for pid, size in absent.items() if now - self._last_seen.get(pid, now) >= GIVING_BACK_S}
+            since = self._unlisted_since.setdefault(gpu.index, now) if unlisted_bytes else now
+            unlisted_bytes = unlisted_bytes if now - since >= GIVING_BACK_S and _sees_every_process() else 0
+        held_bytes = sum(absent.values()) + unlisted_bytes
+        return replace(gpu, orphans=Orphans(held_bytes, tuple(absent), survivors)) if held_bytes else gpu
+
+    def _search(self, ended: Collection[int], frame: Frame, now: float) -> tuple[Survivor, ...]:
+        searched_at, searched_for = self._searched
+        if now - searched_at >= _SEARCH_PERIOD_S or not searched_for.issuperset(ended):
+            everyone = frozenset(each.pid for each in frame.processes if each.gpus and not each.rss_bytes)
+            self._searched = now, everyone
+            listed = {each.pid for each in frame.processes if each.gpus} - everyone
+
+            def search() -> None:
+                self._survivors = tuple(_survivors(everyone, listed))[:_MOST_SURVIVORS]
+
+            # Reading a wedged process's maps blocks.
+            self._poller.run({"search": search}, time.monotonic() + _SEARCH_WAIT_S)
+        return self._survivors
+
+
+def _is_gone(pid: int) -> bool:
+    return procfs.fate(pid, None) is procfs.Fate.GONE
+
+
+def _sees_every_process() -> bool:
+    with suppress(OSError):
+        return os.readlink(f"{procfs.ROOT}/self/ns/pid") == _HOST_PID_NAMESPACE and not os.path.exists("/dev/dxg")
+    return False
+
+
+def _survivors(ended: Collection[int], listed: Collection[int]) -> Iterator[Survivor]:
+    """Forks that have CUDA from a parent which is no longer there."""
+    try:
+        pids = sorted(int(name) for name in os.listdir(procfs.ROOT) if name.isdecimal())
+    except OSError:
+        return
+    for pid in pids:
+        head, _, tail = procfs.read(f"{pid}/stat").rpartition(b")")
+        fields = tail.split(None, 7)
+        if len(fields) < 7 or pid in listed or pid in ended or pid == os.getpid() or int(fields[1]) in listed:
+            continue
+        # A fork that has not called exec keeps its parent's descriptors, and so its context.
+        is_bare_fork = int(fields[6]) & _PF_FORKNOEXEC
+        if is_bare_fork and _has_cuda(pid) and not _has_cuda(int(fields[1])):
+            yield Survivor(pid, head.partition(b"(")[2].decode("utf-8", "replace"))
+
+
+def _has_cuda(pid: int) -> bool:
+    with suppress(OSError):
+        if any(_DEVICE_FILE.fullmatch(target) for target in _open_files(pid)):
+            return True
+    with suppress(OSError), open(f"{procfs.ROOT}/{pid}/maps", "rb") as maps:
+        return any(b"/libcuda.so" in line for line in maps)
+    return False
+
+
+def _open_files(pid: int) -> Iterator[str]:
+    for name in os.listdir(f"{procfs.ROOT}/{pid}/fd"):
+        with suppress(OSError):
+            yield os.readlink(f"{procfs.ROOT}/{pid}/fd/{name}")
