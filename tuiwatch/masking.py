@@ -1,4 +1,4 @@
-"""Hides secret-looking values in command lines, so that no screen, snapshot or recording holds them."""
+"""Hides secret-looking values in commands and environments, so that no screen, snapshot or recording holds them."""
 
 import re
 from collections.abc import Iterable
@@ -22,6 +22,8 @@ _ASSIGNMENT = r"""(?<![\w.-])(?:(-[\w.-]+)[ \t]+(?!--)|([\w.-]+)(?:\\?["']?=|\\?
 _QUOTED = r""""(?:\\.|[^"\\])*"|'[^']*'"""
 _VALUE = rf"""(?s)(?:(?:Bearer|Basic|[Tt]oken) +)?(?:{_QUOTED}|["'].*|(?:\\.|[^\s;&|"'])+)"""
 _SHELL_SWITCH = r"-[a-z]*c|--wrap|--command"
+_URL_USER = r"(://)[\w.~%+=-]{16,}(?=@)"
+_RANDOM = r"(?=.*[0-9])(?=.*[A-Za-z])[A-Za-z0-9+]{32,}={0,2}|(?!GPU-|MIG-)(?=.*[0-9])(?=.*[a-z])(?=.*[A-Z])[\w-]{40,}"
 _WORD = r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+"
 
 
@@ -32,6 +34,7 @@ def _words(text: str) -> frozenset[str]:
 _ALWAYS = ("password", "passwd", "passphrase", "secret", "apikey", "accesskey", "privatekey", "authkey", "authtoken")
 _AS_LAST_WORD = _words("auth authorization cookie credential credentials secrets")
 _ABOUT_A_SECRET = _words("file path dir env name stdin length prompt url type")
+_IN_A_VARIABLE = _words("token key pat dsn webhook jwt bearer salt sas creds pw")
 # Language models have tokens, data sets have keys and algorithms have passes, none of them secret.
 _ORDINARY_BEFORE = {
     "token": _words(
@@ -70,6 +73,19 @@ def mask_command(argv: Iterable[str]) -> tuple[str, ...]:
     # A process that has set its own title has its whole command in one argument.
     titled = len(arguments) == 1
     return tuple(_mask(text, before, titled) for before, text in zip(("", *arguments), arguments, strict=False))
+
+
+def mask_variable(name: str, value: str) -> tuple[str, str]:
+    """Stricter than for arguments, since an environment is where secrets are kept."""
+    words = [word.lower() for word in re.findall(_WORD, name)]
+    marked = any(
+        word in _IN_A_VARIABLE and before not in _ORDINARY_BEFORE.get(word, ())
+        for before, word in zip(("", *words), words, strict=False)
+    )
+    secret = is_secret_name(name) or (marked and words[-1] not in _ABOUT_A_SECRET - {"url"})
+    if value and (secret or "PRIVATE KEY" in value or re.fullmatch(_RANDOM, value)):
+        value = MASK
+    return _mask(name, "", True), re.sub(_URL_USER, rf"\1{MASK}", _mask(value, "", True))
 
 
 def _has_hint(text: str) -> bool:

@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from support.commands import GIB
 from support.frames import NOW, frame, gpu, job, mixture, process, values
+from tuiwatch.model.inspection import Environment, Family, Relative
 from tuiwatch.model.layers import Model
 from tuiwatch.render.text import plain_text
 from tuiwatch.tui.controller import Actions, Controller
@@ -19,7 +20,14 @@ FRAME = frame([gpu(0), gpu(1)], PROCESSES)
 class Monitor:
     def __init__(self):
         self.saved, self.details = [], []
-        self.controller = Controller(Actions(lambda text: self.saved.append(text) or "here.txt", self.details.append))
+        actions = Actions(
+            lambda text: self.saved.append(text) or "here.txt",
+            self.details.append,
+            lambda targets: Family(tuple(Relative(each.pid, each.pid - 1) for each in targets)),
+            lambda _: Environment((("RANK", "\x1b[2J"),)),
+            lambda *_: None,
+        )
+        self.controller = Controller(actions)
         self.controller.show(FRAME)
 
     def press(self, *keys):
@@ -112,7 +120,8 @@ def test_a_long_tree_keeps_its_heading_columns_and_cursor_as_it_scrolls_and_chan
 
 
 KEYS = [
-    *"?hjklpst/,. eK模",
+    *"?hjklpst/,. eKKxuyn13模",
+    "paste:Ky",
     "up",
     "down",
     "left",

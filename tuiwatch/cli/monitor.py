@@ -7,7 +7,8 @@ import argparse
 import os
 import re
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import partial
 
 from tuiwatch.analysis.selection import Selection
 from tuiwatch.cli.filters import add_filters, require_gpus, selection_of
@@ -45,6 +46,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _watch(selection: Selection, interval_s: float, *, ascii_only: bool, readonly: bool) -> int:
     from tuiwatch.collect.collector import Collector
+    from tuiwatch.collect.inspection import FamilyReader, Identities, read_environment
+    from tuiwatch.collect.signals import send_signal
     from tuiwatch.tui.controller import Actions, Controller
     from tuiwatch.tui.monitor import run_monitor
 
@@ -59,8 +62,15 @@ def _watch(selection: Selection, interval_s: float, *, ascii_only: bool, readonl
             checked = bool(frame.gpus)
         return selection.apply(frame)
 
-    with Collector() as collector:
-        actions = Actions(save_snapshot=_save_snapshot, show_details=collector.show_details)
+    identities = Identities()
+    with Collector() as collector, closing(FamilyReader(identities)) as families:
+        actions = Actions(
+            save_snapshot=_save_snapshot,
+            show_details=collector.show_details,
+            read_family=families.read,
+            read_environment=partial(read_environment, identities),
+            send_signal=None if readonly else partial(send_signal, identities),
+        )
         controller = Controller(actions, ascii_only=ascii_only, readonly=readonly)
         return run_monitor(controller, sample, interval_s, colour=stdout_takes_colour())
 

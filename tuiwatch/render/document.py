@@ -6,6 +6,7 @@ from tuiwatch.analysis.breakdown import breakdown
 from tuiwatch.analysis.findings import Finding, findings
 from tuiwatch.analysis.ooms import oom_advice, outcome
 from tuiwatch.analysis.summary import Rank, Summary, extremes
+from tuiwatch.analysis.users import UserTotal, user_totals
 from tuiwatch.model.frame import Frame, Process
 from tuiwatch.model.gpu import Gpu
 from tuiwatch.model.job import Allocator, Event, Job, Stage
@@ -28,6 +29,7 @@ def snapshot_document(frame: Frame) -> Document:
         "driver": fields(frame.driver, "version cuda error"),
         "gpus": [_gpu(gpu) for gpu in frame.gpus],
         "processes": [_process(process) for process in frame.processes],
+        "users": [_user(total) for total in user_totals(frame)],
         "findings": [finding_document(finding) for finding in findings(frame)],
         "notes": list(frame.notes),
     }
@@ -38,15 +40,23 @@ def _gpu(gpu: Gpu) -> Document:
         **fields(gpu, "index uuid name bus_id state error memory_total_bytes memory_used_bytes shared_memory"),
         **fields(gpu, "utilization_percent temperature_c power_w power_limit_w fan_percent pstate persistence"),
         **fields(gpu, "display_active compute_mode ecc_enabled ecc_uncorrected throttle_reasons mig_enabled"),
+        **fields(gpu, "remap_pending remap_failed"),
+        "xids": [fields(xid, "code time") for xid in gpu.xids],
         "instances": [fields(each, "name uuid memory_total_bytes memory_used_bytes") for each in gpu.instances],
     }
+
+
+def _user(total: UserTotal) -> Document:
+    return {**fields(total, "user processes used_bytes exact cpu_percent rss_bytes"), "gpus": list(total.gpus)}
 
 
 def _process(process: Process) -> Document:
     return {
         **fields(process, "pid user"),
         "command": list(process.command),
-        "rank": process.job.rank if process.job else None,
+        "rank": process.job.rank if process.rank is None and process.job else process.rank,
+        "owner": process.owner and fields(process.owner, "kind id name runtime"),
+        **fields(process, "foreign guessed"),
         **fields(process, "cpu_percent rss_bytes started hook_error"),
         "gpus": [fields(use, "index used_bytes sm_percent kind") for use in process.gpus],
         "torch": job_document(process.job) if process.job else None,

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from tuiwatch.analysis.findings import findings
 from tuiwatch.analysis.history import History
+from tuiwatch.analysis.users import user_totals
 from tuiwatch.model.frame import Frame, Process
 from tuiwatch.model.gpu import Gpu
 from tuiwatch.render.breakdown import breakdown_pane, breakdown_rows
@@ -15,7 +16,8 @@ from tuiwatch.render.notices import driver_notice, notices
 from tuiwatch.render.peaks import stages_corner
 from tuiwatch.render.processes import hook_hint, hook_notes, listed, process_facts, process_table
 from tuiwatch.render.text import BESIDE_GAP, BLANK, Row, beside, clean, exactly, fit, restyle, row, rule, wrap
-from tuiwatch.render.view import View, selected, selected_device
+from tuiwatch.render.users import users_line
+from tuiwatch.render.view import View, is_tagged, selected, selected_device
 
 _WIDE = 140
 _CURSOR_WIDTH = 1
@@ -47,6 +49,8 @@ def overview(frame: Frame, history: History, view: View, width: int, height: int
     airy = wide and gpu_rows + process_rows + 24 <= height
     rows += [BLANK] * airy
     rows += _process_list(frame, processes, chosen, view, left_width, process_height + more_processes)
+    if height - len(rows) > pane_rows and len(totals := user_totals(frame)) > 1:
+        rows.append(users_line(totals, left_width))
     rows += [BLANK] * airy
     pane_height = height - len(rows)
 
@@ -114,13 +118,18 @@ def _process_list(
     start = _window(len(processes), cursor, room)
     shown = processes[start : start + room]
     place = f"{start + 1}-{start + len(shown)} of {len(processes)}, " if len(shown) < len(processes) else ""
+    place = f"{len(view.tagged)} tagged, {place}" if view.tagged else place
     title = rule(
         "Processes" + (f' with "{clean(view.search)}"' if view.search else ""), width, row((f"{place}MiB", "dim"))
     )
     if not processes:
         reason = "None matches. Esc clears the filter." if view.search else "No process is using a GPU."
         return [title, row((f" {reason}", "dim")), BLANK][:height]
-    heading, *rows = process_table(shown, frame.time, width - _CURSOR_WIDTH, view.sort)
+    heading, *rows = process_table(shown, frame.time, width - _CURSOR_WIDTH - 2 * bool(view.tagged), view.sort)
+    if view.tagged:
+        heading = row("  ", *heading)
+        marks = [("● " if is_tagged(process, view) else "  ", "bold yellow") for process in shown]
+        rows = [row(mark, *spans) for mark, spans in zip(marks, rows, strict=True)]
     lines = [_cursor(spans, process is chosen, width) for process, spans in zip(shown, rows, strict=True)]
     return [title, row(" ", *heading), *lines][:height]
 
@@ -144,7 +153,7 @@ def _graph_and_layers(
     if process.job or process.hook_error:
         return beside(graph, left, _layers(process, right, height))
     facts = [rule(f"PID {process.pid}", right), *process_facts(process, frame.time, right)]
-    return beside(graph, left, [*facts, BLANK, *hook_hint(right)])
+    return beside(graph, left, [*facts, BLANK, *([] if process.foreign else hook_hint(right))])
 
 
 def _layers(process: Process, width: int, height: int) -> list[Row]:

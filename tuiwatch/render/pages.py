@@ -21,14 +21,20 @@ KEYS = (
     ("Tab", "jump between the GPUs and the processes"),
     ("← →", "graph another device of the job"),
     ("Enter", "open the GPU or process"),
-    ("Esc", "go back, or clear the filter"),
+    ("Esc", "go back, or clear the filter, then the tags"),
     ("l", "layer map"),
     ("p", "the stage that peaks, OOMs and events"),
     ("f", "all findings"),
-    ("/", "filter by PID, user or command"),
+    ("u", "each user's totals"),
+    ("t", "the process tree around the GPU processes"),
+    ("e", "the process's environment, with secrets masked"),
+    ("x", "tag or untag the process (●)"),
+    ("K", "signal the tagged processes, or else the selected one; it asks first"),
+    ("/", "filter by PID, user, container, pod, Slurm job or command"),
     (", .", "sort by the previous or next column"),
     ("Space", "pause"),
     ("s", "save a snapshot in the current directory"),
+    ("Ctrl-Z", "suspend the monitor; Ctrl-L redraws it"),
 )
 _TREE_KEYS = (
     ("→, Enter", "open a range, a layer or a submodule; Enter also closes it"),
@@ -37,18 +43,25 @@ _TREE_KEYS = (
     (", .", "sort by the model's order or by size"),
     ("Kept", "activations held for backward; Transient is the most that a call adds"),
 )
+_SIGNAL_KEYS = (
+    ("← →, 1 2 3", "choose INT, TERM or KILL"),
+    ("y", "send it; a pasted y does not count"),
+    ("n, Esc", "cancel"),
+)
 _TERMS = (
     ("Driver", "what nvidia-smi shows: reserved, plus the CUDA context and libraries"),
     ("Tensors", "allocated by PyTorch now; Peak is the most ever, between samples too"),
     ("Reserved", "allocated, plus PyTorch's cache (□ in a GPU's bar)"),
     ("▼ × ▾", "in a graph: a new peak, an OOM, a mark"),
+    ("~", "a guess: the driver's figure was matched to the job by its size"),
     ("N/A", "unknown, which is not 0"),
 )
 
 
 def help_page(width: int) -> list[Row]:
     rows = []
-    for title, entries in (("Keys", KEYS), ("Terms", _TERMS), ("In the layer map", _TREE_KEYS)):
+    sections = ("Keys", KEYS), ("Terms", _TERMS), ("In the layer map", _TREE_KEYS), ("After K", _SIGNAL_KEYS)
+    for title, entries in sections:
         rows.append(rule(title, width))
         for name, meaning in entries:
             rows += wrap(meaning, width, lead=(f" {name:11}", "bold cyan"))

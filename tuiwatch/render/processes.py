@@ -8,7 +8,7 @@ from tuiwatch.model.frame import Frame, Process
 from tuiwatch.model.job import Job
 from tuiwatch.render.table import Cell, Column, table
 from tuiwatch.render.text import Row, clean, flow, labelled, row, wrap
-from tuiwatch.render.words import clock, command_line, ending_words, known, ranges, short_command
+from tuiwatch.render.words import clock, command_line, ending_words, known, owner_words, ranges, short_command
 from tuiwatch.units import UNKNOWN, duration, mib, short_size, size
 
 SORTS: dict[str, Callable[[Process], Any]] = {
@@ -25,9 +25,12 @@ SORTS: dict[str, Callable[[Process], Any]] = {
 DEFAULT_SORT = "Driver"
 """By GPU memory, with hooked jobs first."""
 
+_FOREIGN = "This PID is the host's, and cannot be looked up in this container. Run tuiwatch on the host to see it."
+_GUESSED = "A guess: the driver gives the host's PIDs, so its figures were matched to this job by their size."
+
 
 def listed(frame: Frame, sort: str = DEFAULT_SORT, search: str = "") -> list[Process]:
-    """The processes whose PID, user or command holds every word of `search`, in order, ended ones last."""
+    """The processes whose PID, user, owner or command holds every word of `search`, in order, ended ones last."""
     processes: Sequence[Process] = frame.processes
     if words := search.casefold().split():
         processes = [each for each in processes if all(word in _searched(each) for word in words)]
@@ -35,7 +38,8 @@ def listed(frame: Frame, sort: str = DEFAULT_SORT, search: str = "") -> list[Pro
 
 
 def _searched(process: Process) -> str:
-    return " ".join([str(process.pid), process.user or "", *process.command]).casefold()
+    owner = f"{owner_words(process.owner, whole=True)} {process.owner.id}" if process.owner else ""
+    return " ".join([str(process.pid), process.user or "", owner, *process.command]).casefold()
 
 
 def _sm_percent(process: Process) -> int | None:
@@ -72,6 +76,20 @@ def _step(process: Process) -> Cell:
     return str(process.job.step) if process.job and process.job.step is not None else ("-", "dim")
 
 
+def driver_cell(process: Process) -> Cell:
+    return "~" * process.guessed + mib(process.used_bytes) if process.gpus else ("-", "dim")
+
+
+def _owner(process: Process) -> Cell:
+    return (owner_words(process.owner), "blue") if process.owner else ("-", "dim")
+
+
+def _command(process: Process) -> Cell:
+    if process.foreign:
+        return "(the host's PID) " * bool(process.command) + short_command(process), "dim"
+    return short_command(process)
+
+
 def process_table(processes: Sequence[Process], now: float, width: int, sort: str = "") -> list[Row]:
     def column(title: str, cell: Callable[[Process], Cell], spare: int, **options: Any) -> Column[Process]:
         return Column(title, cell, spare=0 if title == sort else spare, **options)
@@ -82,18 +100,20 @@ def process_table(processes: Sequence[Process], now: float, width: int, sort: st
         column("Stage", _stage, 5, left=True, most=12),
         column("Step", _step, 6),
     ]
+    owned = [column("Runs in", _owner, 4, left=True, least=12, most=28)]
     columns = [
         column("PID", lambda process: str(process.pid), 0),
         column("User", lambda process: known(process.user), 4, left=True, most=10),
+        *(owned if any(process.owner for process in processes) else []),
         column("GPU", lambda process: ranges(process.gpu_indices) or "-", 1, most=9),
         column("Type", _kind, 11, left=True),
-        column("Driver", lambda process: mib(process.used_bytes) if process.gpus else ("-", "dim"), 0),
+        column("Driver", driver_cell, 0),
         *(hooked if any(process.job or process.hook_error for process in processes) else []),
         column("SM", lambda process: known(_sm_percent(process), "%").rjust(4), 7),
         column("CPU", lambda process: known(process.cpu_percent, "%").rjust(4), 8),
         column("RSS", lambda process: short_size(process.rss_bytes).rjust(5), 9),
         column("Age", lambda process: _age(process, now).rjust(5), 10),
-        column("Command", short_command, 0, left=True, least=20),
+        column("Command", _command, 0, left=True, least=20),
     ]
     return table(columns, processes, width, sort)
 
@@ -107,16 +127,23 @@ def process_facts(process: Process, now: float, width: int) -> list[Row]:
         labelled("CPU", known(process.cpu_percent, "%")),
         labelled("RSS", size(process.rss_bytes)),
     ]
+    facts += [labelled("in", owner_words(process.owner, whole=True))] if process.owner else []
+    facts += [labelled("rank", process.rank)] if process.rank is not None and (not job or job.rank is None) else []
     facts += job_facts(job) if job else []
+    mark = "~" * process.guessed
     uses = [
-        labelled(f"GPU {use.index}", f"{mib(use.used_bytes)} MiB, SM {known(use.sm_percent, '%')}, type {use.kind}")
+        labelled(
+            f"GPU {use.index}", f"{mark}{mib(use.used_bytes)} MiB, SM {known(use.sm_percent, '%')}, type {use.kind}"
+        )
         for use in process.gpus
     ]
     command = wrap(command_line(process)[:4000], width, lead=("$ ", "dim"))
     if job and (ending := job.ending):
         style = "red" if ending.killed or ending.error else "dim"
         command += wrap(f"At {clock(ending.time)} it {ending_words(ending)}", width, style)
-    return [*command, *flow(facts, width), *flow(uses, width, "   "), *hook_notes(process, width)]
+    doubts = wrap(_FOREIGN, width, "dim", ("* ", "dim")) if process.foreign else []
+    doubts += wrap(_GUESSED, width, "dim", ("~ ", "dim")) if process.guessed else []
+    return [*command, *flow(facts, width), *flow(uses, width, "   "), *doubts, *hook_notes(process, width)]
 
 
 def job_facts(job: Job) -> list[Row]:

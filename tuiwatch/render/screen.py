@@ -2,17 +2,21 @@
 
 from tuiwatch.analysis.findings import findings
 from tuiwatch.analysis.history import History
+from tuiwatch.analysis.users import user_totals
 from tuiwatch.model.frame import Frame, Process
 from tuiwatch.model.gpu import Gpu
 from tuiwatch.render.findings import findings_page
 from tuiwatch.render.gpus import gpu_pane, title_row
+from tuiwatch.render.inspection import environment_page, family_page
 from tuiwatch.render.overview import overview
 from tuiwatch.render.pages import help_page, no_layers_page, process_page
 from tuiwatch.render.peaks import peaks_page
 from tuiwatch.render.processes import hook_hint, hook_notes
+from tuiwatch.render.signals import signal_page
 from tuiwatch.render.text import BLANK, Row, clean, crop_start, exactly, flow, row, row_width, rule, spread
 from tuiwatch.render.tree import tree_page
-from tuiwatch.render.view import View, selected, tree_models
+from tuiwatch.render.users import users_pane
+from tuiwatch.render.view import Reading, View, selected, tree_models
 
 _OVERVIEW_KEYS = (
     "q quit",
@@ -23,32 +27,52 @@ _OVERVIEW_KEYS = (
     "s snapshot",
     "/ filter",
     "f findings",
+    "t tree",
+    "e env",
+    "u users",
+    "x tag",
+    "K signal",
     ", . sort",
     "space pause",
 )
 _TREE_KEYS = ("q quit", "esc back", "→ open", "← close", "/ filter", ", . sort", "? help", "s snapshot", "p peaks")
 _PAGE_KEYS = ("q quit", "esc back", "↑↓ scroll", "l layers", "p peaks", "f findings", "s snapshot", "? help")
+_TAGGED_KEYS = ("q quit", "K signal", "x tag", "esc untag", "? help", "enter details", "/ filter", "t tree", "e env")
+_INSPECTION_KEYS = ("q quit", "esc back", "↑↓ scroll", "t tree", "e env", "K signal", "enter details", "? help")
+_QUESTION_KEYS = ("y send", "esc cancel", "←→ signal")
 
 
-def screen(frame: Frame, history: History, view: View, width: int, height: int) -> tuple[list[Row], int]:
+def screen(
+    frame: Frame, history: History, view: View, width: int, height: int, reading: Reading = None
+) -> tuple[list[Row], int]:
     """The rows, and how far the page really scrolled."""
     room = max(0, height - 2)
-    keys: tuple[str, ...] = _PAGE_KEYS
-    if view.page == "overview":
-        keys = _OVERVIEW_KEYS
+    keys: tuple[str, ...] = _INSPECTION_KEYS if view.page in ("family", "environment") else _PAGE_KEYS
+    if view.request:
+        keys = ("q quit", "esc back") if view.request.done else _QUESTION_KEYS
+        body, scroll, place = signal_page(view.request, width, room)
+    elif view.page == "overview":
+        keys = _TAGGED_KEYS if view.tagged else _OVERVIEW_KEYS
         body, scroll, place = overview(frame, history, view, width, room), 0, ""
     elif models := tree_models(frame, view):
         keys = _TREE_KEYS
         body, scroll, place = tree_page(models, view.tree, view.scroll, width, room)
     else:
-        page = _page(frame, history, view, width, room)
-        scroll = max(0, min(view.scroll, len(page) - room))
+        scroll = view.scroll
+        if view.page == "family":
+            page, cursor = family_page(frame, reading, view.pid, width)
+            scroll = scroll if view.scrolled else 0 if cursor < room else cursor - room // 2
+        else:
+            page = _page(frame, history, view, width, room, reading)
+        scroll = max(0, min(scroll, len(page) - room))
         body = exactly(page[scroll:], room)
         place = f"{scroll + 1}-{scroll + room} of {len(page)}" if len(page) > room else ""
     return [title_row(frame, width), *body, _foot(view, keys, place, width)][:height], scroll
 
 
-def _page(frame: Frame, history: History, view: View, width: int, height: int) -> list[Row]:
+def _page(frame: Frame, history: History, view: View, width: int, height: int, reading: Reading) -> list[Row]:
+    if view.page == "users":
+        return users_pane(user_totals(frame), width)
     if view.page == "help":
         return help_page(width)
     if view.page == "findings":
@@ -58,6 +82,8 @@ def _page(frame: Frame, history: History, view: View, width: int, height: int) -
         return gpu_pane(chosen, history, width, height, details=True)
     if chosen is None:
         return [BLANK, row((f" PID {view.pid} has ended." if view.pid else " That GPU has gone.", "yellow"))]
+    if view.page == "environment":
+        return environment_page(chosen, reading, width)
     if view.page == "details":
         return process_page(frame, chosen, history, width, max(10, height * 2 // 5), findings(frame))
     if chosen.job is None:

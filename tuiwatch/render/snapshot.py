@@ -3,6 +3,7 @@
 from tuiwatch import __version__
 from tuiwatch.analysis.findings import findings
 from tuiwatch.analysis.history import History
+from tuiwatch.analysis.users import user_totals
 from tuiwatch.model.frame import Frame
 from tuiwatch.render.findings import findings_pane
 from tuiwatch.render.gpus import details_table, driver_facts, gpu_facts, gpu_table, host_facts
@@ -11,6 +12,7 @@ from tuiwatch.render.pages import process_page
 from tuiwatch.render.peaks import peaks_page
 from tuiwatch.render.processes import listed, process_facts, process_table
 from tuiwatch.render.text import BLANK, Row, clean, flow, plain_text, row, rule, wrap
+from tuiwatch.render.users import users_pane
 from tuiwatch.render.words import date, ranges
 
 _GRAPH_HEIGHT = 9
@@ -26,6 +28,8 @@ def snapshot_text(frame: Frame, history: History | None = None, width: int = 80,
     processes = listed(frame)
     rows += [BLANK, rule("Processes", width, row("MiB"))]
     rows += process_table(processes, frame.time, width) if processes else [row("No process is using a GPU.")]
+    if len(totals := user_totals(frame)) > 1 or any(total.processes > 1 for total in totals):
+        rows += [BLANK, *users_pane(totals, width)]
     if found := findings(frame):
         rows += [BLANK, *findings_pane(found, width)]
     if said := notices(frame, width):
@@ -35,7 +39,7 @@ def snapshot_text(frame: Frame, history: History | None = None, width: int = 80,
             rows += [BLANK, *process_page(frame, process, history, width, _GRAPH_HEIGHT if process.job.devices else 0)]
             if process.job.events or process.job.stages:
                 rows += [BLANK, *peaks_page(process.job, width, _MOST_EVENTS, _MOST_OOMS)]
-        elif process.hook_error or len(process.gpus) > 1:
+        elif process.hook_error or process.owner or len(process.gpus) > 1:
             rows += [BLANK, rule(f"PID {process.pid}", width), *process_facts(process, frame.time, width)]
     return plain_text(rows, width, ascii_only)
 

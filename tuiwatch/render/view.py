@@ -7,11 +7,30 @@ from typing import Literal
 from tuiwatch.analysis.tree import Key
 from tuiwatch.model.frame import Frame, Process
 from tuiwatch.model.gpu import Gpu
+from tuiwatch.model.inspection import Environment, Family, Signal
 from tuiwatch.model.job import Allocator
 from tuiwatch.model.layers import Model
 from tuiwatch.render.processes import DEFAULT_SORT
 
-Page = Literal["overview", "details", "layers", "peaks", "findings", "help"]
+Page = Literal["overview", "details", "layers", "peaks", "findings", "help", "users", "family", "environment"]
+Reading = Family | Environment | str | None
+"""What was read for the open page, or why nothing was; None while it is being read."""
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    process: Process
+    refusal: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """A signal that awaits its confirmation, or that is `done`."""
+
+    targets: tuple[Target, ...]
+    signal: Signal = "TERM"
+    done: bool = False
+    scroll: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +57,18 @@ class View:
     paused: bool = False
     message: str = ""
     tree: TreeView = TreeView()
+    scrolled: bool = False
+    """Until the user scrolls, the process tree keeps the selected process in view."""
+    tagged: tuple[Process, ...] = ()
+    request: Request | None = None
+
+
+def same_process(one: Process, other: Process) -> bool:
+    return (one.pid, one.started, one.foreign) == (other.pid, other.started, other.foreign)
+
+
+def is_tagged(process: Process, view: View) -> bool:
+    return any(same_process(each, process) for each in view.tagged)
 
 
 def selected(frame: Frame, processes: Sequence[Process], view: View) -> Process | Gpu | None:

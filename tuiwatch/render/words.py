@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Iterable
 
-from tuiwatch.model.frame import Process
+from tuiwatch.model.frame import Owner, Process
 from tuiwatch.model.job import Ending
 from tuiwatch.render.text import clean, crop
 from tuiwatch.units import UNKNOWN
@@ -64,9 +64,21 @@ def command_line(process: Process) -> str:
 
 def short_command(process: Process, longest: int = 300) -> str:
     """The command without its program's folder, which would crowd out the script's name."""
+    if not process.command and process.foreign:
+        return "(the host's PID)"
     if not process.command:
         return UNKNOWN
     program, *arguments = process.command[:longest]
     if " " not in program:
         program = program.rpartition("/")[2]
     return clean(" ".join([program, *arguments])[:longest])
+
+
+def owner_words(owner: Owner, *, whole: bool = False) -> str:
+    """`docker trainer`, `pod 3f2a9c1b-77d` or `slurm 4412`."""
+    kind = (owner.runtime or owner.kind) if owner.kind == "container" else owner.kind
+    number = owner.id if owner.kind == "slurm" or (whole and owner.kind == "pod") else owner.id[:12]
+    if whole:
+        extras = [each for each in (owner.name, owner.runtime) if each]
+        return clean(f"{owner.kind} {number}" + (f" ({', '.join(extras)})" if extras else ""))
+    return clean(f"{kind} {number if owner.kind == 'slurm' else owner.name or number}")

@@ -15,6 +15,7 @@ from tuiwatch.tui.canvas import Canvas
 from tuiwatch.tui.controller import Controller
 from tuiwatch.tui.driver import driver_for, write_to_driver
 from tuiwatch.tui.ending import Ending
+from tuiwatch.tui.keys import PASTE
 from tuiwatch.tui.sampler import Sampler
 from tuiwatch.tui.terminal import Terminal
 
@@ -43,7 +44,7 @@ class MonitorApp(App[None], inherit_bindings=False):
         loop = self._event_loop = asyncio.get_running_loop()
         self._app_context = contextvars.copy_context()
         loop.set_exception_handler(self._fail)
-        self._sampler.notify = self._ending.notify = self._wake
+        self._sampler.notify = self._ending.notify = self._controller.notify = self._wake
         loop.add_signal_handler(signal.SIGTSTP, partial(self._suspend, whole_group=False))
         loop.add_signal_handler(signal.SIGCONT, self._redraw)
         loop.add_signal_handler(signal.SIGWINCH, self._redraw)
@@ -51,11 +52,13 @@ class MonitorApp(App[None], inherit_bindings=False):
         loop.call_soon(self._catch_up)
 
     async def on_event(self, event: events.Event) -> None:
-        if not isinstance(event, events.Key):
+        if isinstance(event, events.Paste):
+            self._press(PASTE + event.text)
+        elif isinstance(event, events.Key):
+            for key in _key_names(event):
+                self._press(key)
+        else:
             await super().on_event(event)
-            return
-        for key in _key_names(event):
-            self._press(key)
 
     def _press(self, key: str) -> None:
         if key == "ctrl+z":

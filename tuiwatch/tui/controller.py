@@ -1,16 +1,22 @@
 """The monitor without a terminal: frames and keys go in, rows come out."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tuiwatch.analysis.history import History
 from tuiwatch.model.frame import Frame
+from tuiwatch.model.inspection import Environment, Family, Identity, identify
 from tuiwatch.render.screen import screen
 from tuiwatch.render.snapshot import snapshot_text
 from tuiwatch.render.text import Row, exactly, finish, row
-from tuiwatch.render.view import View
+from tuiwatch.render.view import Request, View
 from tuiwatch.tui.keys import navigate
+from tuiwatch.tui.reader import Reader
+from tuiwatch.tui.signalling import Send, answer, ask, tag
+
+_NOT_LIVE = "only a live monitor of this machine can read it"
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +24,10 @@ class Actions:
     save_snapshot: Callable[[str], str]
     """Takes the text and returns the path written."""
     show_details: Callable[[int | None], None]
+    read_family: Callable[[Collection[Identity]], Family] | None = None
+    read_environment: Callable[[Identity], Environment] | None = None
+    send_signal: Send | None = None
+    """These three raise RefusedError. A recording or a remote host has none of them."""
 
 
 class Controller:
@@ -33,11 +43,18 @@ class Controller:
         self._held: tuple[Frame, History] | None = None
         self._view = View()
         self._page_rows = 10
+        self._drawn_frame: Frame | None = None
+        self._drawn_request: Request | None = None
+        self.notify: Callable[[], None] = lambda: None
+        """Called on another thread when a page's reading has come."""
+        self._reader = Reader(lambda: self.notify())
 
     def show(self, frame: Frame) -> None:
         with self._lock:
             self._frame = frame
             self._history.add(frame)
+            if not self._held:
+                self._read(frame, afresh=True)
 
     def press(self, key: str) -> bool:
         """False means quit."""
@@ -47,13 +64,18 @@ class Controller:
             if shown := self._shown():
                 self._view = self._after(key, replace(self._view, message=""), *shown)
                 self._actions.show_details(self._view.gpu_index if self._view.page == "details" else None)
+                self._read(shown[0], afresh=False)
             return True
 
     def rows(self, width: int, height: int) -> list[Row]:
         with self._lock:
             if shown := self._shown():
-                rows, scroll = screen(*shown, self._view, width, height)
-                self._view = replace(self._view, scroll=scroll)
+                rows, scroll = screen(*shown, self._view, width, height, self._reader.reading)
+                if request := self._view.request:
+                    self._view = replace(self._view, request=replace(request, scroll=scroll))
+                else:
+                    self._view = replace(self._view, scroll=scroll)
+                self._drawn_frame, self._drawn_request = shown[0], self._view.request
             else:
                 rows = [row(("tuiwatch", "bold cyan"), ("  waiting for the driver…", "dim"))]
             self._page_rows = max(1, height - 3)
@@ -62,7 +84,34 @@ class Controller:
     def _shown(self) -> tuple[Frame, History] | None:
         return self._held or ((self._frame, self._history) if self._frame else None)
 
+    def _read(self, frame: Frame, *, afresh: bool) -> None:
+        page, actions = self._view.page, self._actions
+        if page == "family" and actions.read_family:
+            targets = [each for each in map(identify, frame.processes) if isinstance(each, Identity)]
+            self._reader.want(page, partial(actions.read_family, targets), afresh=afresh)
+        elif page == "environment" and actions.read_environment:
+            process = frame.process(self._view.pid)
+            target = identify(process) if process else "it has ended"
+            if isinstance(target, Identity):
+                self._reader.want(target, partial(actions.read_environment, target))
+            else:
+                self._reader.drop(target)
+        else:
+            self._reader.drop(_NOT_LIVE if page in ("family", "environment") else None)
+
     def _after(self, key: str, view: View, frame: Frame, history: History) -> View:
+        send = self._actions.send_signal
+        if view.request and send:
+            return answer(view, view.request, key, send, self._page_rows, seen=view.request is self._drawn_request)
+        # These two act on what the user saw, though a newer frame may have come.
+        if key == "x" and not view.typing:
+            return tag(view, self._drawn_frame or frame)
+        if key == "K" and not view.typing:
+            if self._readonly:
+                return replace(view, message="Signals are off under --readonly.")
+            if send is None:
+                return replace(view, message="Signals are not available: this is no live monitor of this machine.")
+            return ask(view, self._drawn_frame or frame)
         if key == " " and not view.typing:
             self._held = None if view.paused else (frame, history.copy())
             return replace(view, paused=not view.paused)

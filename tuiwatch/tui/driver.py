@@ -76,8 +76,10 @@ def driver_for(terminal: Terminal, *, on_drained: Callable[[], None], on_hang_up
             self._send_keys(self._parser.tick())
 
         def _send_keys(self, messages: Iterable[Message]) -> None:
-            for message in messages:
-                if isinstance(message, events.Key):
-                    self.process_message(message)
+            keys = [message for message in messages if isinstance(message, events.Key | events.Paste)]
+            for key in keys:
+                # Not every terminal marks a paste, so the key that confirms a signal counts only if it comes alone.
+                crowded = len(keys) > 1 and isinstance(key, events.Key) and key.key == "y"
+                self.process_message(events.Paste("y") if crowded else key)
 
     return TerminalDriver

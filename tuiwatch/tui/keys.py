@@ -10,7 +10,16 @@ from tuiwatch.tui.tree_keys import TREE_KEYS, climb, searched
 
 _FAR = 1 << 30
 _LONGEST_SEARCH = 200
-_PAGES: dict[str, Page] = {"enter": "details", "l": "layers", "p": "peaks"}
+_PAGES: dict[str, Page] = {"enter": "details", "l": "layers", "p": "peaks", "t": "family", "e": "environment"}
+_GENERAL_PAGES: dict[str, Page] = {"?": "help", "h": "help", "f": "findings", "u": "users"}
+
+PASTE = "paste:"
+"""Begins a key that stands for pasted text, which only a filter takes."""
+
+
+def moves(page_rows: int) -> dict[str, int]:
+    steps = {"up": -1, "k": -1, "down": 1, "j": 1}
+    return steps | {"pageup": -page_rows, "pagedown": page_rows, "home": -_FAR, "end": _FAR}
 
 
 def navigate(view: View, key: str, frame: Frame, page_rows: int) -> View:
@@ -19,33 +28,24 @@ def navigate(view: View, key: str, frame: Frame, page_rows: int) -> View:
         typing = key not in ("enter", "escape")
         if view.page == "layers":
             return replace(view, typing=typing, tree=searched(view.tree, _typed(view.tree.search, key), models))
-        gpu_index = None if len(key) == 1 else view.gpu_index
+        gpu_index = None if len(key) == 1 or key.startswith(PASTE) else view.gpu_index
         return replace(view, typing=typing, search=_typed(view.search, key), gpu_index=gpu_index)
-    moves = {
-        "up": -1,
-        "k": -1,
-        "down": 1,
-        "j": 1,
-        "pageup": -page_rows,
-        "pagedown": page_rows,
-        "home": -_FAR,
-        "end": _FAR,
-    }
+    steps = moves(page_rows)
     if models:
-        if key in moves or key in TREE_KEYS:
-            return replace(view, tree=climb(view.tree, key, moves.get(key, 0), models))
+        if key in steps or key in TREE_KEYS:
+            return replace(view, tree=climb(view.tree, key, steps.get(key, 0), models))
         if key == "/":
             return replace(view, typing=True)
         if key == "escape" and view.tree.search:
             return replace(view, tree=searched(view.tree, "", models))
-    if key in ("?", "h"):
-        return _open(view, "help")
-    if key == "f":
-        return _open(view, "findings")
+    if key in _GENERAL_PAGES:
+        return _open(view, _GENERAL_PAGES[key])
+    if key == "escape" and view.page != "overview":
+        return _open(view, "overview")
     if key == "escape":
-        return replace(view, search="") if view.page == "overview" else _open(view, "overview")
-    if key in moves and view.page != "overview":
-        return replace(view, scroll=max(0, view.scroll + moves[key]))
+        return replace(view, search="") if view.search else replace(view, tagged=())
+    if key in steps and view.page != "overview":
+        return replace(view, scroll=max(0, view.scroll + steps[key]), scrolled=True)
     if key == "/":
         return replace(_open(view, "overview"), typing=True)
     if key in (",", "."):
@@ -53,12 +53,12 @@ def navigate(view: View, key: str, frame: Frame, page_rows: int) -> View:
         return replace(view, sort=sorts[(sorts.index(view.sort) + (1 if key == "." else -1)) % len(sorts)])
 
     processes = listed(frame, view.sort, view.search)
-    general = view.page in ("help", "findings")
+    general = view.page in _GENERAL_PAGES.values()
     chosen = selected(frame, processes, replace(view, page="overview") if general else view)
     if chosen is None:
         return view
-    if key in moves:
-        return _select(view, _moved(frame, processes, chosen, moves[key]))
+    if key in steps:
+        return _select(view, _moved(frame, processes, chosen, steps[key]))
     if key in ("tab", "shift+tab") and view.page == "overview":
         others = frame.gpus if isinstance(chosen, Process) else processes
         return _select(view, others[0]) if others else view
@@ -80,12 +80,14 @@ def _typed(search: str, key: str) -> str:
         return ""
     if key == "backspace":
         return search[:-1]
+    if key.startswith(PASTE):
+        return (search + " ".join(key.removeprefix(PASTE).splitlines()))[:_LONGEST_SEARCH]
     return (search + key)[:_LONGEST_SEARCH] if len(key) == 1 else search
 
 
 def _open(view: View, page: Page) -> View:
     """A page's own key closes it again."""
-    return replace(view, page="overview" if view.page == page else page, scroll=0)
+    return replace(view, page="overview" if view.page == page else page, scroll=0, scrolled=False)
 
 
 def _select(view: View, chosen: Process | Gpu) -> View:

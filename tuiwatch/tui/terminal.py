@@ -7,9 +7,9 @@ import termios
 import time
 from contextlib import suppress
 
-_ENTER = "\x1b[?1049h\x1b[?25l\x1b[?7l\x1b[0m\x1b[2J"
+_ENTER = "\x1b[?1049h\x1b[?25l\x1b[?7l\x1b[?2004h\x1b[0m\x1b[2J"
 # A terminal with no alternate screen keeps the last frame, and gets its prompt on the bottom line.
-_LEAVE = "\x1b[0m\x1b[999;1H\x1b[2K\x1b[?7h\x1b[?1049l\x1b[?25h"
+_LEAVE = "\x1b[0m\x1b[999;1H\x1b[2K\x1b[?2004l\x1b[?7h\x1b[?1049l\x1b[?25h"
 _LEAVE_TIMEOUT_S = 0.5
 _FALLBACK_COLUMNS, _FALLBACK_LINES = 80, 24
 
