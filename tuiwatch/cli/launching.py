@@ -1,12 +1,14 @@
-"""Turns a user's command into the arguments and environment of a hooked job. It starts nothing."""
+"""Turns a user's command into the arguments and environment of a job, and executes it."""
 
+import errno
 import os
 import re
 import shutil
+import signal
 import sys
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import tuiwatch
 from tuiwatch.cli.errors import UserError
@@ -49,6 +51,38 @@ def prepare(command: Sequence[str], options: HookOptions, environment: Mapping[s
     flag = _isolating_flag(argv)
     warning = flag and f"the hook cannot load under python -{flag}. Drop it, or call tuiwatch.watch() in the script."
     return Launch(program, argv, _hooked(given, options), warning)
+
+
+def prepare_unhooked(command: Sequence[str]) -> Launch:
+    """Raises UserError if the command cannot start."""
+    given = inherited_environment()
+    argv = _arguments(command, given)
+    return Launch(_program(argv[0], given), argv, given)
+
+
+def become(launch: Launch) -> NoReturn:
+    """Replace this process, so that streams, signals and exit status are the command's own."""
+    # Python ignores these two, and an ignored signal stays ignored across exec.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execve(launch.program, launch.argv, launch.environment)
+    except OSError as error:
+        if error.errno == errno.ENOEXEC and _is_text(launch.program):
+            # A shell runs a script that has no #! line by itself.
+            become(launch._replace(program="/bin/sh", argv=("sh", launch.program, *launch.argv[1:])))
+        if error.errno == errno.ENOENT:
+            reason = "the interpreter that it names is missing. Check its first line."
+            raise UserError(f"cannot run {launch.program!r}: {reason}", NOT_FOUND) from None
+        raise UserError(f"cannot run {launch.program!r}: {error.strerror}.", NOT_EXECUTABLE) from None
+
+
+def _is_text(path: str) -> bool:
+    try:
+        with open(path, "rb") as file:
+            return b"\0" not in file.readline(256)
+    except OSError:
+        return False
 
 
 def inherited_environment() -> dict[str, str]:

@@ -21,6 +21,7 @@ COMMANDS = {
     "run": "run a script or launcher with the hook in it, unedited",
     "plan": "a model's layers, placement and training memory, before loading it",
     "fit": "which configuration fits which card, by running each for a few steps",
+    "pick": "choose free GPUs, and run a command on them",
     "report": "the latest job's last state, even if it was killed",
 }
 

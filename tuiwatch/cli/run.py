@@ -5,17 +5,12 @@ Everything from COMMAND on is the command's own, as are its streams, signals and
 """
 
 import argparse
-import errno
 import math
-import os
-import signal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NoReturn
 
-from tuiwatch.cli.errors import UserError
-from tuiwatch.cli.launching import NOT_EXECUTABLE, NOT_FOUND, HookOptions, Launch, prepare
+from tuiwatch.cli.launching import HookOptions, become, prepare
 from tuiwatch.cli.values import parse_size_option
 
 EXAMPLES = """\
@@ -52,31 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
     if launch.warning and sys.stderr:
         with suppress(OSError):
             print(f"tuiwatch: {launch.warning}", file=sys.stderr, flush=True)
-    _become(launch)
-
-
-def _become(launch: Launch) -> NoReturn:
-    # Python ignores these two, and an ignored signal stays ignored across exec.
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(number, signal.SIG_DFL)
-    try:
-        os.execve(launch.program, launch.argv, launch.environment)
-    except OSError as error:
-        if error.errno == errno.ENOEXEC and _is_text(launch.program):
-            # A shell runs a script that has no #! line by itself.
-            _become(launch._replace(program="/bin/sh", argv=("sh", launch.program, *launch.argv[1:])))
-        if error.errno == errno.ENOENT:
-            reason = "the interpreter that it names is missing. Check its first line."
-            raise UserError(f"cannot run {launch.program!r}: {reason}", NOT_FOUND) from None
-        raise UserError(f"cannot run {launch.program!r}: {error.strerror}.", NOT_EXECUTABLE) from None
-
-
-def _is_text(path: str) -> bool:
-    try:
-        with open(path, "rb") as file:
-            return b"\0" not in file.readline(256)
-    except OSError:
-        return False
+    become(launch)
 
 
 def _fraction(text: str) -> float:

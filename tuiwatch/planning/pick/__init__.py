@@ -1,0 +1,1 @@
+"""Chooses free GPUs, and keeps other picks off them."""
