@@ -76,8 +76,8 @@ def at_address(action: Callable[[str], None], path: str) -> None:
         os.close(directory)
 
 
-def connect(path: str) -> socket.socket | None:
-    """A non-blocking connection, or None if nobody listens there; such a stale socket is removed.
+def connect(path: str, *, clear_stale: bool = True) -> socket.socket | None:
+    """A non-blocking connection, or None if nobody listens there; `clear_stale` removes such a socket.
 
     A hook gives its socket this name only once it listens, so a refusal is final.
     """
@@ -88,7 +88,7 @@ def connect(path: str) -> socket.socket | None:
     except OSError as error:
         link.close()
         with suppress(OSError):
-            if isinstance(error, ConnectionRefusedError) and stat.S_ISSOCK(os.lstat(path).st_mode):
+            if clear_stale and isinstance(error, ConnectionRefusedError) and stat.S_ISSOCK(os.lstat(path).st_mode):
                 os.unlink(path)
         return None
     return link

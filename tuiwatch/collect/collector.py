@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from tuiwatch.collect import join
 from tuiwatch.collect.device import GpuReading
@@ -12,7 +13,9 @@ from tuiwatch.collect.hooks import Hooks
 from tuiwatch.collect.host import HostReader
 from tuiwatch.collect.leftovers import Leftovers
 from tuiwatch.collect.link import Hooked
-from tuiwatch.collect.notes import notes
+from tuiwatch.collect.namespaces import Claim, Resolution, Resolver, Uses
+from tuiwatch.collect.notes import namespace_notes, notes
+from tuiwatch.collect.private import PrivateSockets
 from tuiwatch.collect.processes import Facts, ProcessTable
 from tuiwatch.model.frame import Frame, GpuUse, Host, Process
 from tuiwatch.model.gpu import Gpu
@@ -32,7 +35,10 @@ class Collector:
         self._hooks = Hooks()
         self._host = HostReader()
         self._table = ProcessTable()
+        self._private = PrivateSockets()
+        self._resolver = Resolver()
         self._leftovers = Leftovers()
+        self._first = True
         self._rows: dict[int, Process] = {}
         self._sampling = threading.Lock()
         self._closed = False
@@ -61,6 +67,7 @@ class Collector:
         self._closed = True
         self._session.close()
         self._table.close()
+        self._private.close()
         self._leftovers.close()
         self._hang_up()
 
@@ -79,21 +86,39 @@ class Collector:
         hooked = self._hooks.read(began + timeout_s * _HOOKS_SHARE)
         host = self._host.read()
         gpus = tuple(_with_host_memory(reading.gpu, host) for reading in readings)
-        processes = self._processes(_uses_by_pid(readings), hooked, gpus, began + timeout_s)
-        return self._leftovers.annotate(Frame(time.time(), host, driver, gpus, processes, tuple(notes(readings))))
+        uses, deadline = _uses_by_pid(readings), began + timeout_s
+        table = self._facts(uses, hooked, deadline)
+        views = {facts.view: pid for pid, facts in table.items() if facts.view and facts.rss_bytes and pid in uses}
+        if self._hooks.reach(self._private.search(views, deadline), wait=self._first):
+            hooked = self._hooks.read(deadline)
+            table = self._facts(uses, hooked, deadline)
+        self._first = False
+        indices = join.indices_by_uuid(gpus) if hooked else {}
+        check = partial(self._table.use_gpus, deadline=deadline)
+        resolution = self._resolver.resolve(uses, _claims(hooked, table, indices), hooked, driver.version, check)
+        processes = self._processes(resolution, hooked, table, indices)
+        said = (*notes(readings), *namespace_notes(resolution))
+        return self._leftovers.annotate(Frame(time.time(), host, driver, gpus, processes, said))
+
+    def _facts(self, uses: Uses, hooked: Mapping[int, Hooked], deadline: float) -> Mapping[int, Facts]:
+        absent = {pid for pid, hook in hooked.items() if hook.foreign or hook.gone}
+        return self._table.read((uses.keys() | hooked.keys()) - absent, deadline, always=hooked)
 
     def _processes(
-        self, uses: Mapping[int, tuple[GpuUse, ...]], hooked: Mapping[int, Hooked], gpus: Sequence[Gpu], deadline: float
+        self,
+        resolution: Resolution,
+        hooked: Mapping[int, Hooked],
+        table: Mapping[int, Facts],
+        indices: Mapping[str, int],
     ) -> tuple[Process, ...]:
-        pids = uses.keys() | hooked.keys()
-        local = pids - {pid for pid, hook in hooked.items() if hook.foreign or hook.gone}
-        unnamed = [pid for pid, hook in hooked.items() if hook.job and join.lacks_uuids(hook.job)]
-        table = self._table.read(local, deadline, always=hooked, environments=unnamed)
-        indices = join.indices_by_uuid(gpus) if hooked else {}
         rows = {}
-        for pid in sorted(pids):
-            facts, hook = table.get(pid) or Facts(pid), hooked.get(pid)
-            row = self._row(facts, uses.get(pid, ()))
+        for pid in sorted(resolution.uses.keys() | hooked.keys()):
+            hook = hooked.get(pid)
+            foreign = hook.foreign if hook else pid in resolution.foreign
+            facts = (None if foreign else table.get(pid)) or Facts(pid)
+            row = self._row(facts, resolution.uses.get(pid, ()), foreign)
+            if pid in resolution.guessed:
+                row = replace(row, guessed=True)
             rows[pid] = self._with_job(row, facts, hook, indices) if hook else row
         self._rows = rows
         return tuple(rows.values())
@@ -103,20 +128,34 @@ class Collector:
             return replace(row, hook_error=hook.error)
         old = self._rows.get(row.pid) or Process(row.pid)
         if hook.gone:
-            row = Process(row.pid, old.user, old.command or hook.job.command, started=old.started)
+            row = Process(row.pid, old.user, old.command or hook.job.command, started=old.started, owner=old.owner)
         elif hook.job.command and not facts.command_read:
             row = replace(row, command=hook.job.command)
         job = join.join(hook.job, row.gpus, indices, facts.visible_devices)
-        return replace(row, job=join.placed_as(job, old.job) if job.ending else job, hook_error=hook.error)
+        rank = row.rank if job.rank is None else job.rank
+        return replace(row, job=join.placed_as(job, old.job) if job.ending else job, hook_error=hook.error, rank=rank)
 
-    def _row(self, facts: Facts, uses: tuple[GpuUse, ...]) -> Process:
+    def _row(self, facts: Facts, uses: tuple[GpuUse, ...], foreign: bool) -> Process:
         """The earlier row itself if nothing has changed, which saves building it and lets drawing skip it."""
         values = self._table.user(facts), facts.command, uses, facts.cpu_percent, facts.rss_bytes, facts.started
         old = self._rows.get(facts.pid)
-        if old is None or old.job or old.hook_error:
-            return Process(facts.pid, *values)
-        same = values == (old.user, old.command, old.gpus, old.cpu_percent, old.rss_bytes, old.started)
-        return old if same else Process(facts.pid, *values)
+        if (
+            old is not None
+            and not (old.job or old.hook_error)
+            and values == (old.user, old.command, old.gpus, old.cpu_percent, old.rss_bytes, old.started)
+            and (facts.owner, facts.rank, foreign) == (old.owner, old.rank, old.foreign)
+        ):
+            return old
+        return Process(facts.pid, *values, owner=facts.owner, rank=facts.rank, foreign=foreign)
+
+
+def _claims(hooked: Mapping[int, Hooked], table: Mapping[int, Facts], indices: Mapping[str, int]) -> dict[int, Claim]:
+    claims = {}
+    for pid, hook in hooked.items():
+        visible_devices = table[pid].visible_devices if pid in table else None
+        if hook.job and not hook.gone and (reserved := join.reserved_by_gpu(hook.job, indices, visible_devices)):
+            claims[pid] = Claim(hook.job.started, reserved, current=not (hook.job.ending or hook.error))
+    return claims
 
 
 def _uses_by_pid(readings: Sequence[GpuReading]) -> dict[int, tuple[GpuUse, ...]]:

@@ -1,14 +1,13 @@
 """Finds the hooks' sockets, and follows each of them."""
 
-import os
 import select
-import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Mapping
 
 from tuiwatch import places
 from tuiwatch.collect.departures import Departures
 from tuiwatch.collect.link import FIRST_MESSAGE_S, Hooked, Link
+from tuiwatch.collect.private import Address, Route, addresses_in
 
 RETRY_S = 5.0
 
@@ -16,14 +15,12 @@ RETRY_S = 5.0
 _NEXT_PIECE_S = 0.02
 _ALL_PIECES_S = 0.1
 
-_Address = tuple[str, int]
-"""A path and its inode: a socket that is bound again is another socket."""
-
 
 class Hooks:
     def __init__(self) -> None:
-        self._links: dict[_Address, Link] = {}
-        self._present: set[_Address] = set()
+        self._links: dict[Address, Link] = {}
+        self._present: dict[Address, str | Route] = {}
+        self._private: Mapping[Address, Route] = {}
         self._departures = Departures()
         self._first_until: float | None = None
         self._first = True
@@ -32,14 +29,26 @@ class Hooks:
         """Call this early in a sample, so that new hooks can answer while the rest is read."""
         now = time.monotonic()
         self._first_until = self._first_until or now + FIRST_MESSAGE_S
-        self._present = set(_addresses())
+        self._present = {**self._private, **_own_addresses()}
         for address, link in list(self._links.items()):
             if link.connection is None and now - link.changed_at >= RETRY_S:
                 del self._links[address]
                 if address in self._present:
                     self._open(address, link)
-        for address in self._present - self._links.keys():
+        for address in self._present.keys() - self._links.keys():
             self._open(address, None)
+
+    def reach(self, routes: Mapping[Address, Route], *, wait: bool) -> bool:
+        """Follow these sockets too. Returns whether any is new; with `wait`, the next `read` waits for those."""
+        self._private, before = routes, len(self._links)
+        for address in routes.keys() - self._present.keys():
+            self._present[address] = routes[address]
+            if address not in self._links:
+                self._open(address, None)
+        is_new = len(self._links) > before
+        if is_new and wait:
+            self._first, self._first_until = True, time.monotonic() + FIRST_MESSAGE_S
+        return is_new
 
     def read(self, deadline: float) -> dict[int, Hooked]:
         """By PID."""
@@ -63,9 +72,10 @@ class Hooks:
             link.close()
         self._links.clear()
 
-    def _open(self, address: _Address, earlier: Link | None) -> None:
+    def _open(self, address: Address, earlier: Link | None) -> None:
+        way = self._present[address]
         try:
-            connection = places.connect(address[0])
+            connection = way.connect() if isinstance(way, Route) else places.connect(way)
         except OSError:
             # Out of descriptors. The next sample tries again.
             return
@@ -97,15 +107,8 @@ class Hooks:
             self._links.pop(address).close()
 
 
-def _addresses() -> Iterator[_Address]:
-    for directory in places.socket_directories():
-        for path in places.sockets_in(directory):
-            try:
-                info = os.lstat(path)
-            except OSError:
-                continue
-            if stat.S_ISSOCK(info.st_mode):
-                yield path, info.st_ino
+def _own_addresses() -> dict[Address, str]:
+    return dict(found for directory in places.socket_directories() for found in addresses_in(directory))
 
 
 def _await_pieces(arriving: list[Link], deadline: float) -> None:

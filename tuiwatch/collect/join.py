@@ -15,8 +15,15 @@ def indices_by_uuid(gpus: Iterable[Gpu]) -> dict[str, int]:
     }
 
 
-def lacks_uuids(job: Job) -> bool:
-    return any(device.uuid is None for device in job.devices)
+def reserved_by_gpu(job: Job, indices: Mapping[str, int], visible_devices: str | None) -> dict[int, int]:
+    """For the GPUs on which the job has allocated, and so must have a context."""
+    reserved: dict[int, int] = {}
+    for device in job.devices:
+        uuid = device.uuid
+        index = _by_ordinal(device.device, indices, visible_devices) if uuid is None else indices.get(_bare(uuid))
+        if index is not None and (device.reserved_bytes or device.peak_reserved_bytes):
+            reserved[index] = reserved.get(index, 0) + device.reserved_bytes
+    return reserved
 
 
 def join(job: Job, uses: Sequence[GpuUse], indices: Mapping[str, int], visible_devices: str | None) -> Job:

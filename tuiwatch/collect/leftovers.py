@@ -1,10 +1,8 @@
 """Memory that is held and not used: by an idle process, or on behalf of one that has ended."""
 
 import os
-import re
 import time
 from collections.abc import Collection, Iterator
-from contextlib import suppress
 from dataclasses import replace
 
 from tuiwatch.collect import procfs
@@ -19,8 +17,6 @@ _SEARCH_PERIOD_S = 10.0
 _SEARCH_WAIT_S = 0.5
 _MOST_SURVIVORS = 16
 _PF_FORKNOEXEC = 0x40
-_HOST_PID_NAMESPACE = "pid:[4026531836]"
-_DEVICE_FILE = re.compile(r"/dev/nvidia(\d+|-uvm)")
 
 
 class Leftovers:
@@ -121,9 +117,7 @@ def _is_gone(pid: int) -> bool:
 
 
 def _sees_every_process() -> bool:
-    with suppress(OSError):
-        return os.readlink(f"{procfs.ROOT}/self/ns/pid") == _HOST_PID_NAMESPACE and not os.path.exists("/dev/dxg")
-    return False
+    return procfs.in_host_namespace(unknown=False) and not os.path.exists("/dev/dxg")
 
 
 def _survivors(ended: Collection[int], listed: Collection[int]) -> Iterator[Survivor]:
@@ -139,20 +133,5 @@ def _survivors(ended: Collection[int], listed: Collection[int]) -> Iterator[Surv
             continue
         # A fork that has not called exec keeps its parent's descriptors, and so its context.
         is_bare_fork = int(fields[6]) & _PF_FORKNOEXEC
-        if is_bare_fork and _has_cuda(pid) and not _has_cuda(int(fields[1])):
+        if is_bare_fork and procfs.uses_gpu(pid) and not procfs.uses_gpu(int(fields[1])):
             yield Survivor(pid, head.partition(b"(")[2].decode("utf-8", "replace"))
-
-
-def _has_cuda(pid: int) -> bool:
-    with suppress(OSError):
-        if any(_DEVICE_FILE.fullmatch(target) for target in _open_files(pid)):
-            return True
-    with suppress(OSError), open(f"{procfs.ROOT}/{pid}/maps", "rb") as maps:
-        return any(b"/libcuda.so" in line for line in maps)
-    return False
-
-
-def _open_files(pid: int) -> Iterator[str]:
-    for name in os.listdir(f"{procfs.ROOT}/{pid}/fd"):
-        with suppress(OSError):
-            yield os.readlink(f"{procfs.ROOT}/{pid}/fd/{name}")

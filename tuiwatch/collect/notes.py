@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from tuiwatch.collect.device import GpuReading
+from tuiwatch.collect.namespaces import Resolution
 
 _NOTES: tuple[tuple[Callable[[GpuReading], bool], str], ...] = (
     (
@@ -32,6 +33,19 @@ def notes(readings: Sequence[GpuReading]) -> Iterator[str]:
     for error in dict.fromkeys(reading.listing.error for reading in readings if reading.listing.error):
         indices = [reading.gpu.index for reading in readings if reading.listing.error == error]
         yield f"The driver does not list the processes on {_named(indices)}: {error}."
+
+
+def namespace_notes(resolution: Resolution) -> Iterator[str]:
+    cure = "Start the container with --pid=host, or run tuiwatch on the host."
+    if count := len(resolution.foreign) + len(resolution.hidden):
+        yield (
+            f"The driver gives the host's PIDs, so {count} of its processes cannot be identified "
+            f"from inside this container. {cure}"
+        )
+    elif resolution.guessed:
+        yield f"The driver gives the host's PIDs, so its figures are matched to jobs by size, which is a guess. {cure}"
+    for pid in sorted(resolution.hidden):
+        yield f"The host's PID {pid} also uses a GPU, but has no row: a job here has the same number."
 
 
 def _named(indices: Sequence[int]) -> str:

@@ -1,14 +1,16 @@
 """What the host knows about each process, kept cheap for a thousand of them."""
 
+import os
 import pwd
 import time
 from collections.abc import Collection, Hashable, Mapping
 from functools import lru_cache, partial
 from operator import attrgetter
 
-from tuiwatch.collect import procfs
+from tuiwatch.collect import owners, private, procfs
 from tuiwatch.collect.poller import Poller, Task
 from tuiwatch.masking import mask_command
+from tuiwatch.model.frame import Owner
 
 # With more processes than this, they take turns.
 _READS_PER_SAMPLE = 96
@@ -17,6 +19,8 @@ _SHORTEST_SPAN_S = 0.2
 # A young process is the likeliest to rename itself.
 _REREAD_S = (2.0, 30.0)
 _FIRST_WAIT_S, _LATER_WAIT_S = 1.5, 0.3
+_RECHECK_S = 10.0
+_VARIABLES = ("CUDA_VISIBLE_DEVICES", "TUIWATCH_DIR", *owners.VARIABLES)
 
 
 class Facts:
@@ -32,7 +36,12 @@ class Facts:
         self.command_read = False
         """Until then `command` is at best the name, in brackets."""
         self.visible_devices: str | None = None
+        self.owner: Owner | None = None
+        self.rank: int | None = None
+        self.view: private.View | None = None
         self.environment_read = False
+        self.uses_gpu: bool | None = False
+        self.check_due_at = 0.0
         self.stat: procfs.Stat | None = None
         self.read_at = 0.0
         self.command_due_at = 0.0
@@ -59,8 +68,15 @@ class Facts:
             self.command, self.command_read = _arguments(line), True
 
     def read_environment(self) -> None:
-        self.visible_devices = procfs.variable(self.pid, "CUDA_VISIBLE_DEVICES")
+        variables = procfs.variables(self.pid, _VARIABLES)
+        self.visible_devices = variables.get("CUDA_VISIBLE_DEVICES")
+        self.owner = owners.owner(procfs.read(f"{self.pid}/cgroup", 1 << 14).decode("utf-8", "replace"), variables)
+        self.rank = owners.rank(variables)
+        self.view = private.view_of(self.pid, variables.get("TUIWATCH_DIR"))
         self.environment_read = True
+
+    def check_gpu_use(self) -> None:
+        self.uses_gpu = procfs.uses_gpu(self.pid)
 
 
 class ProcessTable:
@@ -71,23 +87,32 @@ class ProcessTable:
         self._boot_time = procfs.boot_time()
         self._wait_s = _FIRST_WAIT_S
 
-    def read(
-        self, pids: Collection[int], deadline: float, *, always: Collection[int], environments: Collection[int]
-    ) -> Mapping[int, Facts]:
-        """Those in `always` never skip a turn; those in `environments` get their `visible_devices`."""
+    def read(self, pids: Collection[int], deadline: float, *, always: Collection[int]) -> Mapping[int, Facts]:
+        """Those in `always` never skip a turn."""
         known, now = self._facts, time.monotonic()
         self._facts = {pid: known.get(pid) or Facts(pid) for pid in pids}
         tasks: dict[Hashable, Task] = {}
         for turn, facts in enumerate(sorted(self._facts.values(), key=attrgetter("read_at"))):
             if turn < _READS_PER_SAMPLE or facts.pid in always or facts.pid not in known:
                 self._refresh(facts, now, tasks)
-        for pid in environments:
-            if (wanted := self._facts.get(pid)) and not wanted.environment_read:
-                tasks["environment", pid] = wanted.read_environment
         if tasks:
             self._poller.run(tasks, min(deadline, time.monotonic() + self._wait_s))
         self._wait_s = _LATER_WAIT_S
         return self._facts
+
+    def use_gpus(self, pids: Collection[int], deadline: float) -> dict[int, bool | None]:
+        """For PIDs of the last `read`: False without evidence, and None where we may not look for it."""
+        now = time.monotonic()
+        tasks: dict[Hashable, Task] = {}
+        for pid in pids:
+            facts = self._facts.get(pid)
+            # NVML itself opens the devices in this process.
+            if facts and facts.stat and not facts.uses_gpu and now >= facts.check_due_at and pid != os.getpid():
+                facts.check_due_at = now + _RECHECK_S
+                tasks["gpu", pid] = facts.check_gpu_use
+        if tasks:
+            self._poller.run(tasks, min(deadline, now + _FIRST_WAIT_S))
+        return {pid: pid in self._facts and self._facts[pid].uses_gpu for pid in pids}
 
     def user(self, facts: Facts) -> str | None:
         """The name, or the number where there is none."""
@@ -109,6 +134,8 @@ class ProcessTable:
         soonest_s, latest_s = _REREAD_S
         facts.command_due_at = now + min(latest_s, max(soonest_s, time.time() - (facts.started or 0)))
         tasks["command", pid] = facts.read_command
+        if not facts.environment_read:
+            tasks["environment", pid] = facts.read_environment
         if (uid := procfs.owner(pid)) is not None:
             facts.uid = uid
             if uid not in self._users:

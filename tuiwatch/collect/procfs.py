@@ -1,6 +1,9 @@
 """Reads /proc directly: psutil takes longer to import, and several times as long for each process."""
 
 import os
+import re
+from collections.abc import Iterable
+from contextlib import suppress
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -11,6 +14,8 @@ _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _LONGEST_COMMAND_BYTES = 1 << 16
 _LONGEST_ENVIRONMENT_BYTES = 1 << 20
 _PF_EXITING = 0x4
+_HOST_PID_NAMESPACE = "pid:[4026531836]"
+_DEVICE_FILE = re.compile(r"/dev/nvidia(\d+|-uvm)")
 
 
 class Stat(NamedTuple):
@@ -79,13 +84,39 @@ def command_line(pid: int) -> bytes:
     return read(f"{pid}/cmdline", _LONGEST_COMMAND_BYTES).rstrip(b"\0")
 
 
-def variable(pid: int, name: str) -> str | None:
+def variables(pid: int, names: Iterable[str]) -> dict[str, str]:
     """From the environment that the process started with. This can block as `command_line` does."""
-    prefix = name.encode() + b"="
-    entries = read(f"{pid}/environ", _LONGEST_ENVIRONMENT_BYTES).split(b"\0")
-    return next(
-        (entry[len(prefix) :].decode("utf-8", "replace") for entry in entries if entry.startswith(prefix)), None
-    )
+    entries, found = b"\0" + read(f"{pid}/environ", _LONGEST_ENVIRONMENT_BYTES) + b"\0", {}
+    for name in names:
+        if (start := entries.find(b"\0%s=" % name.encode())) >= 0:
+            start += len(name) + 2
+            found[name] = entries[start : entries.index(b"\0", start)].decode("utf-8", "replace")
+    return found
+
+
+def link(path: str) -> str | None:
+    try:
+        return os.readlink(f"{ROOT}/{path}")
+    except OSError:
+        return None
+
+
+def in_host_namespace(*, unknown: bool) -> bool:
+    """Whether our PIDs are the host's, or `unknown` if /proc does not say."""
+    namespace = link("self/ns/pid")
+    return unknown if namespace is None else namespace == _HOST_PID_NAMESPACE
+
+
+def uses_gpu(pid: int) -> bool | None:
+    """Whether it has a GPU open or CUDA loaded, or None if we may not look. This can block as `command_line` does."""
+    with suppress(OSError):
+        if any(_DEVICE_FILE.fullmatch(link(f"{pid}/fd/{name}") or "") for name in os.listdir(f"{ROOT}/{pid}/fd")):
+            return True
+    try:
+        with open(f"{ROOT}/{pid}/maps", "rb") as maps:
+            return any(b"/libcuda.so" in line for line in maps)
+    except OSError as error:
+        return None if isinstance(error, PermissionError) else False
 
 
 def boot_time() -> int | None:
