@@ -37,13 +37,14 @@ def holding(*uses, **fields):
 @pytest.mark.parametrize(
     ("holder", "cure"),
     [
-        (holding((2, 9000, 80), (0, 414, 0)), "Start it with CUDA_VISIBLE_DEVICES=2."),
+        (holding((2, 9000, 80), (0, 414, 0)), "Start it with CUDA_DEVICE_ORDER=PCI_BUS_ID CUDA_VISIBLE_DEVICES=2."),
         (holding((2, 9000, 0), (0, 414, 0), owner=Owner("container", "ab12")), "does not inherit"),
         (holding((2, 9000, 80), (0, 5000, 0), rank=2), "map_location"),
         (holding((0, 20000, 0), (1, 20000, 0), (2, 2400, 0)), None),
         (holding((0, 20000, 30), (1, 900, 0)), None),
         (holding((0, 20000, 30), (1, 500, 12)), None),
         (holding((0, 20000, 30), (1, 20000, 0), (2, 414, 0)), None),
+        (holding((0, 30000, 45), (1, 28000, 0), rank=0), None),
         (holding((0, 414, 0), (1, 414, 0)), None),
         (holding((0, 900, 9, "G"), (1, 4, 0, "G")), None),
     ],
@@ -51,6 +52,11 @@ def holding(*uses, **fields):
 def test_the_cure_suits_the_process_and_spread_models_and_desktops_get_none(holder, cure):
     advice = [finding.advice for finding in findings(frame([gpu(index) for index in range(3)], [holder]))]
     assert (cure in advice[0]) if cure else not advice
+
+
+def test_two_models_spread_over_the_same_two_gpus_are_not_taken_for_ranks():
+    holders = [holding((0, 30000, 45), (1, 9000, 0), pid=pid) for pid in (1, 2)]
+    assert findings(frame([gpu(0), gpu(1)], holders)) == []
 
 
 def test_ranks_that_load_a_checkpoint_onto_the_first_gpu(machine, script):
@@ -78,18 +84,22 @@ def test_a_killed_jobs_worker_is_named(machine, script):
         kept = torch.empty(3 * GIB, dtype=torch.uint8, device="cuda")
         if (worker := os.fork()) == 0:
             time.sleep(120)
-        pause(worker=worker)
+        if (daemon := os.fork()) == 0:
+            os.setsid()
+            time.sleep(120)
+        pause(worker=worker, daemon=daemon)
     """
     job = script(source, node.env(cuda=True))
-    worker = job.next()["worker"]
+    worker, daemon = job.next().values()
     try:
         assert found(node) == []
         job.process.kill(), job.process.wait()
         [finding] = eventually(lambda: found(node))
         assert (finding["kind"], finding["gpus"]) == ("orphaned-memory", [0])
         assert f"PID {worker} " in finding["message"] and "3.40 GiB" in finding["message"]
+        assert finding["advice"].endswith(f"kill {worker}")
     finally:
-        os.kill(worker, signal.SIGKILL)
+        os.kill(worker, signal.SIGKILL), os.kill(daemon, signal.SIGKILL)
     eventually(lambda: not found(node))
 
 

@@ -142,6 +142,12 @@ def test_a_claim_binds_only_its_own_set_up_and_can_be_overridden(machine, tmp_pa
     assert pick(env | {"TUIWATCH_DIR": os.fspath(tmp_path / "other")}, "--", "true").returncode == 0
 
 
+def test_ignoring_claims_still_takes_every_unclaimed_gpu(machine):
+    env = machine("titanx4").env()
+    first = set(pick(env, "-n", 2).stdout.strip().split(","))
+    assert len(set(pick(env, "-n", 2, "--ignore-claims").stdout.strip().split(",")) & first) == 1
+
+
 def test_picks_inside_a_picked_job_share_out_its_gpus(machine):
     inner = f"{TUIWATCH} pick; {TUIWATCH} pick; printenv CUDA_VISIBLE_DEVICES"
     *each, both = pick(machine().env(), "-n", 2, "--", "sh", "-c", inner).stdout.split()

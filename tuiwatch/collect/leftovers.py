@@ -133,5 +133,8 @@ def _survivors(ended: Collection[int], listed: Collection[int]) -> Iterator[Surv
             continue
         # A fork that has not called exec keeps its parent's descriptors, and so its context.
         is_bare_fork = int(fields[6]) & _PF_FORKNOEXEC
-        if is_bare_fork and procfs.uses_gpu(pid) and not procfs.uses_gpu(int(fields[1])):
-            yield Survivor(pid, head.partition(b"(")[2].decode("utf-8", "replace"))
+        name = head.partition(b"(")[2].decode("utf-8", "replace")
+        # A daemon forks too, and then leads a session. A worker stays in its job's.
+        is_daemon = int(fields[3]) == pid or name.startswith(("nvidia-", "nv-"))
+        if is_bare_fork and not is_daemon and procfs.uses_gpu(pid) and not procfs.uses_gpu(int(fields[1])):
+            yield Survivor(pid, name)

@@ -19,7 +19,8 @@ def stray_context(frame: Frame) -> Iterator[Finding]:
         (process, uses) for process in frame.processes if len(process.gpus) > 1 and len(uses := _compute(process)) > 1
     ]
     homes = {process.pid: _home(process, uses) for process, uses in spread}
-    visitors = Counter(use.index for process, uses in spread for use in uses if use is not homes[process.pid])
+    visits = {(home.index, use.index) for process, uses in spread if (home := homes[process.pid]) for use in uses}
+    visitors = Counter(visited for home_index, visited in visits if home_index != visited)
     for process, uses in spread:
         if (home := homes[process.pid]) is None:
             continue
@@ -60,7 +61,7 @@ def _are_stray(process: Process, home: GpuUse, others: list[GpuUse], is_rank: bo
     # Size alone cannot tell a large context from the last few layers of a model.
     if max(sizes) <= _USUAL_CONTEXT_BYTES:
         return bool(home.sm_percent) or (home.used_bytes or 0) >= 2 * max(sizes)
-    is_busy = bool(home.sm_percent) and (home.used_bytes or 0) > max(sizes)
+    is_busy = bool(home.sm_percent) and (home.used_bytes or 0) >= 1.5 * max(sizes)
     return is_busy and (is_rank or (len(sizes) > 1 and len(set(sizes)) == 1 and sizes[0] <= _LARGEST_CONTEXT_BYTES))
 
 
@@ -79,12 +80,12 @@ def _cure(process: Process, home: GpuUse, is_rank: bool) -> str:
     if is_rank:
         return "Call torch.cuda.set_device(local_rank) before any other CUDA call, and load with map_location='cpu'."
     if process.owner and process.owner.kind == "pod":
-        return f"Request one GPU for the pod, or set CUDA_VISIBLE_DEVICES={home.index} in its spec."
+        return "Request one GPU for the pod, or set CUDA_VISIBLE_DEVICES in its spec."
     docker = f"docker run --gpus '\"device={home.index}\"'"
     docker += f" or NVIDIA_VISIBLE_DEVICES={home.index} (NV_GPU for the old wrapper)"
     if process.owner and process.owner.kind == "container":
         return f"A container does not inherit CUDA_VISIBLE_DEVICES: use {docker}."
-    bare = f"Start it with CUDA_VISIBLE_DEVICES={home.index}"
+    bare = f"Start it with CUDA_DEVICE_ORDER=PCI_BUS_ID CUDA_VISIBLE_DEVICES={home.index}"
     return f"{bare}." if process.user else f"{bare}; for a container, {docker}."
 
 

@@ -65,7 +65,9 @@ class Picker:
         chosen = []
         if len(free) >= count:
             unclaimed = [each for each in free if each.uuid in held]
-            chosen = best(unclaimed if len(unclaimed) >= count else free, count, self._distances or {})
+            claimed = [each for each in free if each.uuid not in held]
+            chosen = best(unclaimed, min(count, len(unclaimed)), self._distances or {}) if unclaimed else []
+            chosen += best(claimed, count - len(chosen), self._distances or {}) if len(chosen) < count else []
         kept = [held.pop(each.uuid) for each in chosen if each.uuid in held]
         for spare in held.values():
             spare.close()
