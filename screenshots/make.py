@@ -96,6 +96,7 @@ class Scene:
     size: tuple[int, int]
     keys: tuple[str, ...] = ()
     theme: Theme = DARK
+    arguments: tuple[str, ...] = ()
 
 
 SCENES = [
@@ -105,6 +106,7 @@ SCENES = [
     Scene("peaks", training, (100, 30), keys=("p",)),
     Scene("light", training, (100, 30), theme=LIGHT),
     Scene("titanx4", titanx4, (80, 24)),
+    Scene("replay", titanx4, (120, 32), keys=("O", "j"), arguments=("demo",)),
     Scene("layers", large_model, (80, 24), keys=("l",)),
     Scene("tree", large_model, (100, 30), keys=("l", "down", *["right"] * 5, "down")),
 ]
@@ -119,7 +121,8 @@ def shoot(setting, scenes):
         os.environ.update(TUIWATCH_DIR=str(directory / "sockets"), XDG_STATE_HOME=str(directory / "state"))
         env = setting(stack, directory).env()
         terminals = [
-            stack.enter_context(Terminal(env=env, size=scene.size, command=MONITOR, cwd=directory)) for scene in scenes
+            stack.enter_context(Terminal(*scene.arguments, env=env, size=scene.size, command=MONITOR, cwd=directory))
+            for scene in scenes
         ]
         for terminal in terminals:
             terminal.wait_for(HOST)

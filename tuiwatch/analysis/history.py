@@ -1,16 +1,18 @@
 """The recent past of each GPU and job, for graphs."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from tuiwatch.model.frame import Frame, Process
+from tuiwatch.model.recording import Digest
 
 T = TypeVar("T")
 _Key = tuple[int, float | None, str | None]
 
 LENGTH = 400
+_DIGEST_S = 60
 _LENGTH_WITHOUT_HOOK = 120
 
 
@@ -26,6 +28,9 @@ class MemoryPoint(NamedTuple):
     """The recent peak where it is known, since a sample may fall anywhere in a step."""
     reserved_bytes: int | None
     driver_bytes: int | None
+
+
+P = TypeVar("P", GpuPoint, MemoryPoint)
 
 
 class History:
@@ -51,6 +56,32 @@ class History:
                 if not (ending and series and series[-1].time >= point.time):
                     series.append(point)
         self._memory = memory
+
+    @classmethod
+    def coarse(cls, digests: Iterable[Digest], column_s: int) -> "History":
+        """A point for each `column_s`, with the highest of all that falls in it."""
+        history = cls()
+
+        def extend(series: deque[P], point: P) -> None:
+            if series and series[-1].time // column_s == point.time // column_s and column_s > _DIGEST_S:
+                pairs = zip(series.pop(), point, strict=True)
+                highest: list[Any] = [max((each for each in pair if each is not None), default=None) for pair in pairs]
+                point = type(point)(*highest)
+            series.append(point)
+
+        for digest in digests:
+            for gpu in digest.gpus:
+                series = history._gpus.setdefault(gpu.index, deque(maxlen=LENGTH))
+                extend(series, GpuPoint(digest.end, gpu.most_utilization_percent, gpu.most_used_bytes))
+            for process in digest.processes:
+                highs = {
+                    each.device: (each.most_allocated_bytes, each.most_reserved_bytes, each.most_driver_bytes)
+                    for each in process.devices
+                }
+                for device, values in [(None, (None, None, process.most_used_bytes)), *highs.items()]:
+                    points = history._memory.setdefault((process.pid, process.started, device), deque(maxlen=LENGTH))
+                    extend(points, MemoryPoint(process.last_seen, *values))
+        return history
 
     def copy(self) -> "History":
         twin = History()

@@ -23,6 +23,14 @@ class Rank:
     state: State
     peak_used_bytes: int | None = None
     """By the driver's figure, which only a viewer sees."""
+    hooked: bool = True
+    """Otherwise `job` holds only what the driver and the host say of the process."""
+    started: float | None = None
+    """When its process did, if that is known; the hook's own start comes after torch's import."""
+
+    @property
+    def first_step_s(self) -> float | None:
+        return self.job.pace.first_step_time - (self.started or self.job.started) if self.job.pace else None
 
     @property
     def peak_allocated_bytes(self) -> int | None:
@@ -44,11 +52,44 @@ class Rank:
 class Summary:
     ranks: tuple[Rank, ...]
     metrics: Mapping[str, float] = field(default_factory=dict)
+    start: float | None = None
+    """This and the fields below are known only from a recording."""
+    end: float | None = None
+    utilization_percent: float | None = None
+    """The mean over each GPU's time with a process on it."""
+    energy_j: float | None = None
+    recorded_findings: tuple[Finding, ...] | None = None
+    label: str | None = None
 
     @property
     def samples_per_s(self) -> float | None:
         rates = [rank.samples_per_s for rank in self.ranks if rank.samples_per_s is not None]
         return sum(rates) if rates else None
+
+    @property
+    def step_s(self) -> float | None:
+        """The slowest rank's, for which the others wait."""
+        return max(
+            (rank.job.pace.step_s for rank in self.ranks if rank.job.pace and rank.job.pace.step_s), default=None
+        )
+
+    @property
+    def first_step_s(self) -> float | None:
+        return max((seconds for rank in self.ranks if (seconds := rank.first_step_s) is not None), default=None)
+
+    @property
+    def stage_peaks(self) -> dict[str, int]:
+        """The highest of any rank and device."""
+        peaks: dict[str, int] = {}
+        for stage in (stage for rank in self.ranks for stage in rank.job.stages):
+            if stage.peak_allocated_bytes is not None:
+                peaks[stage.name] = max(peaks.get(stage.name, 0), stage.peak_allocated_bytes)
+        return peaks
+
+    @property
+    def ooms(self) -> int | None:
+        counts = [device.ooms for rank in self.ranks for device in rank.job.devices]
+        return sum(counts) if counts else None
 
     @property
     def worst(self) -> Rank:
@@ -57,6 +98,8 @@ class Summary:
     @property
     def findings(self) -> list[Finding]:
         """The worst rank's first."""
+        if self.recorded_findings is not None:
+            return list(self.recorded_findings)
         return [finding for rank in sorted(self.ranks, key=_blame) for finding in findings(rank.frame)]
 
 
@@ -71,4 +114,4 @@ def _blame(rank: Rank) -> tuple[int, float]:
     ooms = oom_events(job)
     if job.ending and rank.state == "failed":
         return 0 if ooms and outcome(job, ooms[-1]) == "fatal" else 1, job.ending.time
-    return 2 if rank.state == "killed" else 3, -(rank.peak_allocated_bytes or 0)
+    return 2 if rank.state == "killed" else 3, -(rank.peak_used_bytes or rank.peak_allocated_bytes or 0)

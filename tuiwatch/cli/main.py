@@ -22,7 +22,11 @@ COMMANDS = {
     "plan": "a model's layers, placement and training memory, before loading it",
     "fit": "which configuration fits which card, by running each for a few steps",
     "pick": "choose free GPUs, and run a command on them",
-    "report": "the latest job's last state, even if it was killed",
+    "record": "record this node, without a screen",
+    "replay": "play a recording on the monitor's screens",
+    "demo": "try tuiwatch on a bundled recording, with no GPU",
+    "report": "sum up a recording, an nccl-tests log, or the latest job",
+    "compare": "set runs or logs side by side, or gate CI on them",
 }
 
 

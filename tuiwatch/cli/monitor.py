@@ -7,10 +7,12 @@ import argparse
 import os
 import re
 import time
+from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
 
 from tuiwatch.analysis.selection import Selection
+from tuiwatch.cli.errors import UserError
 from tuiwatch.cli.filters import add_filters, require_gpus, selection_of
 from tuiwatch.cli.output import stdout_needs_ascii, stdout_takes_colour
 from tuiwatch.files import create_new
@@ -31,6 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-1", dest="once", action="store_true", help="print one snapshot, as when output is piped")
     parser.add_argument("--ascii", action="store_true", help="draw with ASCII only")
     parser.add_argument("--readonly", action="store_true", help="never send a signal to a process")
+    parser.add_argument("--record", metavar="DIR", help="also record what is watched")
     add_filters(parser)
 
 
@@ -39,15 +42,28 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.once or not os.isatty(1):
         from tuiwatch.cli.snapshot import print_snapshot
 
+        if arguments.record is not None:
+            raise UserError("--record needs the live screen. Without one, use: tuiwatch record DIR")
         print_snapshot(selection, ascii_only=ascii_only)
         return 0
-    return _watch(selection, arguments.interval, ascii_only=ascii_only, readonly=arguments.readonly)
+    watch = partial(_watch, selection, arguments.interval, ascii_only=ascii_only, readonly=arguments.readonly)
+    if arguments.record is None:
+        return watch(lambda frame: frame)
+    from tuiwatch.cli.recorder import Recorder
+    from tuiwatch.model.recording import Header
+
+    with closing(Recorder(arguments.record, Header(os.uname().nodename))) as recorder:
+        return watch(recorder.passing)
 
 
-def _watch(selection: Selection, interval_s: float, *, ascii_only: bool, readonly: bool) -> int:
+def _watch(
+    selection: Selection, interval_s: float, passing: Callable[[Frame], Frame], *, ascii_only: bool, readonly: bool
+) -> int:
+    from tuiwatch.analysis.digest import Digester
     from tuiwatch.collect.collector import Collector
     from tuiwatch.collect.inspection import FamilyReader, Identities, read_environment
     from tuiwatch.collect.signals import send_signal
+    from tuiwatch.recording.rewind import Rewind
     from tuiwatch.tui.controller import Actions, Controller
     from tuiwatch.tui.monitor import run_monitor
 
@@ -60,22 +76,22 @@ def _watch(selection: Selection, interval_s: float, *, ascii_only: bool, readonl
         if not checked:
             require_gpus(selection, frame)
             checked = bool(frame.gpus)
-        return selection.apply(frame)
+        return passing(selection.apply(frame))
 
     identities = Identities()
     with Collector() as collector, closing(FamilyReader(identities)) as families:
         actions = Actions(
-            save_snapshot=_save_snapshot,
+            save_snapshot=save_snapshot,
             show_details=collector.show_details,
             read_family=families.read,
             read_environment=partial(read_environment, identities),
             send_signal=None if readonly else partial(send_signal, identities),
         )
-        controller = Controller(actions, ascii_only=ascii_only, readonly=readonly)
+        controller = Controller(actions, ascii_only=ascii_only, readonly=readonly, rewind=Rewind(Digester))
         return run_monitor(controller, sample, interval_s, colour=stdout_takes_colour())
 
 
-def _save_snapshot(text: str) -> str:
+def save_snapshot(text: str) -> str:
     host = re.sub(r"[^A-Za-z0-9_-]", "_", os.uname().nodename.partition(".")[0])
     return create_new(f"tuiwatch-{host}-{time.strftime('%Y%m%d-%H%M%S')}.txt", text)
 

@@ -1,4 +1,4 @@
-"""Tell how the latest hooked job went, from the state that it left on disk: even after kill -9."""
+"""Sum up a recording or an nccl-tests log. With neither, tell how the latest hooked job went, even after kill -9."""
 
 import argparse
 import json
@@ -12,16 +12,18 @@ from tuiwatch.analysis.summary import Rank, Summary, state_of
 from tuiwatch.cli.errors import FAILED, UserError
 from tuiwatch.cli.output import emit, stdout_needs_ascii
 from tuiwatch.cli.snapshot import DEFAULT_WIDTH, parse_width
+from tuiwatch.cli.sources import Source, read_source
 from tuiwatch.collect import procfs
 from tuiwatch.model.job import Ending, Job
 from tuiwatch.places import last_state_directory
 from tuiwatch.recording.last_states import latest_launch, read_last_states
-from tuiwatch.render.document import report_document
+from tuiwatch.render.collectives import collectives_text
 from tuiwatch.render.report import report_text
 from tuiwatch.render.text import clean
 
 EXAMPLES = """\
   tuiwatch report                why last night's job died
+  tuiwatch report runs/a         a recorded run's memory, throughput and findings
   tuiwatch report -o oom.txt     save it for a bug report
   tuiwatch report --json         each rank's peaks, for a script"""
 
@@ -31,6 +33,7 @@ _CLOCK_SLACK_S = 2
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="DIR | LOG", nargs="?", help="a recording, or nccl-tests output")
     parser.add_argument("-o", "--output", metavar="FILE", help="write FILE, whole or not at all, instead of printing")
     parser.add_argument("--json", action="store_true", help="JSON instead of text")
     parser.add_argument("--width", metavar="N", type=parse_width, default=DEFAULT_WIDTH, help="columns (default: 80)")
@@ -38,12 +41,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    summary = Summary(tuple(map(_rank, _latest_jobs())))
+    source = (
+        read_source(arguments.source) if arguments.source else Source(Summary(tuple(map(_rank, _latest_jobs()))), [])
+    )
+    ascii_only = arguments.ascii or (arguments.output in (None, "-") and stdout_needs_ascii())
     if arguments.json:
-        text = json.dumps(report_document(summary), indent=2) + "\n"
+        text = json.dumps(source.document, indent=2) + "\n"
+    elif isinstance(source.content, Summary):
+        text = report_text(source.content, arguments.width, ascii_only)
     else:
-        printed = arguments.output in (None, "-")
-        text = report_text(summary, arguments.width, arguments.ascii or (printed and stdout_needs_ascii()))
+        text = collectives_text(source.content, arguments.width, ascii_only)
     emit(text, arguments.output)
     return 0
 

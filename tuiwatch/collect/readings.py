@@ -123,7 +123,7 @@ def _reasons(bits: int) -> tuple[str, ...]:
 
 
 def _watts(milliwatts: int | None) -> float | None:
-    return None if milliwatts is None else milliwatts / 1000
+    return None if milliwatts is None else round(milliwatts / 1000, 1)
 
 
 def _flag(value: int | None) -> bool | None:

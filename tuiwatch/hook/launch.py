@@ -33,6 +33,8 @@ def _apply_options(hook: runtime.Hook) -> None:
     state = hook.state
     if os.environ.get("TUIWATCH_TRIAL"):
         _trial = Trial(hook, int(os.environ["TUIWATCH_TRIAL_STEPS"]))
+    elif os.environ.get("TUIWATCH_RECORDED"):
+        hook.before_end = state.read_outside
     state.census.roster.finds_all = True
     if os.environ.get("TUIWATCH_LAYERS") == "1":
         state.probe.want()

@@ -58,7 +58,7 @@ class Progress:
         if (seconds := last.time - start.time) <= 0 or last.step <= start.step:
             return Pace(self._first_step_time)
         samples, tokens = (last.samples - start.samples) / seconds, (last.tokens - start.tokens) / seconds
-        rates = (float(f"{rate:.5g}") or None for rate in (seconds / (last.step - start.step), samples, tokens))
+        rates = (float(f"{rate:.4g}") or None for rate in (seconds / (last.step - start.step), samples, tokens))
         return Pace(self._first_step_time, *rates)
 
     def stall(self) -> Stall | None:

@@ -142,7 +142,8 @@ class Stages:
 
 
 def _rows(name: str, record: _Record) -> Iterator[Stage]:
-    seconds = round(record.seconds, 3)
+    # More digits would only swell a recording.
+    seconds = float(f"{record.seconds:.4g}")
     if not record.peaks:
         yield Stage(name, "cpu", count=record.count, seconds=seconds)
     for index, (least, most, step) in sorted(record.peaks.items()):

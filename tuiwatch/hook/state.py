@@ -35,6 +35,7 @@ class State:
         self.trial: TrialReadings | None = None
         self.notes: dict[str, None] = {}
         self._counters = Counters(self.cuda)
+        self._outside_bytes: dict[str, int] = {}
         self._rank: int | None = None
         self._job = Job(os.getpid(), time.time(), 0.0, str(torch.__version__), host=os.uname().nodename)
 
@@ -62,7 +63,7 @@ class State:
             stage, step = self.stages.current, self.progress.step
         return replace(
             self._job,
-            time=time.time(),
+            time=round(time.time(), 2),
             rank=self._rank,
             stage=stage,
             step=step,
@@ -77,6 +78,13 @@ class State:
             stall=self.progress.stall(),
             eval_with_grad=self.detector.suspicion.verdict(),
         )
+
+    def read_outside(self) -> None:
+        from tuiwatch.hook.neighbours import holders
+
+        for device in self.devices():
+            if (own_bytes := holders(device.uuid, device.reserved_bytes)[0]) is not None:
+                self._outside_bytes[device.device] = max(0, own_bytes - device.reserved_bytes)
 
     def mark(self, text: str) -> None:
         with self.ledger.lock:
@@ -101,6 +109,7 @@ class State:
         return replace(
             allocator,
             recent_peak_bytes=self.stages.recent_peak_bytes(index),
+            outside_bytes=self._outside_bytes.get(allocator.device),
             growth=self.detector.growth(index),
             budget=self.budgets.explanation(index, allocator.cap_bytes),
         )

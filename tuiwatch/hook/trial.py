@@ -10,7 +10,6 @@ from contextlib import suppress
 from typing import Any
 
 from tuiwatch.hook import internals, runtime
-from tuiwatch.hook.neighbours import holders
 from tuiwatch.model.job import TrialReadings
 
 # fit ends the whole job once every rank has stopped. A rank that left sooner would fail the others.
@@ -73,16 +72,13 @@ class Trial:
     def _conclude(self) -> None:
         state = self._hook.state
         state.census.take()
+        state.read_outside()
         devices = state.devices()
-        outside_bytes = {}
-        for device in devices:
-            if (own_bytes := holders(device.uuid, device.reserved_bytes)[0]) is not None:
-                outside_bytes[device.device] = max(0, own_bytes - device.reserved_bytes)
         model_bytes = max((device.parameter_bytes + device.buffer_bytes for device in devices), default=0)
         # The first reading that holds the whole model comes before the first batch.
         loaded_bytes = next((size for size in self._loading if size >= model_bytes), max(self._loading, default=None))
         idle = self._counts().count(0) if self._stopped else 0
-        state.trial = TrialReadings(self._start_bytes, loaded_bytes, outside_bytes, self._stopped, _ranks_here(), idle)
+        state.trial = TrialReadings(self._start_bytes, loaded_bytes, self._stopped, _ranks_here(), idle)
 
 
 def observe(torch: Any, tell: Callable[..., None]) -> None:

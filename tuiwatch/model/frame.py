@@ -1,6 +1,7 @@
 """One machine at one moment."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from tuiwatch.model.gpu import Driver, Gpu
 from tuiwatch.model.job import Job
@@ -81,6 +82,8 @@ class Frame:
     processes: tuple[Process, ...] = ()
     notes: tuple[str, ...] = ()
     """Why a figure is missing or doubtful, a sentence each."""
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    """The latest of each number that `run --metric` has taken from the job's output."""
 
     def gpu(self, index: int | None) -> Gpu | None:
         return next((gpu for gpu in self.gpus if gpu.index == index), None)

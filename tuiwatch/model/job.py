@@ -1,7 +1,6 @@
 """PyTorch's view of a job, as its hook reports it."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from tuiwatch.model.layers import Model
 
@@ -47,6 +46,8 @@ class Allocator:
     growth: Growth | None = None
     budget: str | None = None
     """How the cap was derived, if it is ours."""
+    outside_bytes: int | None = None
+    """The driver's figure less reserved, which the hook reads at the end of a trial or a recorded job."""
 
     @property
     def cache_bytes(self) -> int:
@@ -165,8 +166,6 @@ class TrialReadings:
 
     start_bytes: int | None = None
     loaded_bytes: int | None = None
-    outside_bytes: Mapping[str, int] = field(default_factory=dict)
-    """By device: the driver's figure, less what PyTorch has reserved."""
     stopped: bool = False
     """It has taken its steps, and waits to be ended."""
     ranks_here: int = 1

@@ -11,7 +11,7 @@ from tuiwatch.wire.codec import WireError
 from tuiwatch.wire.stream import MESSAGE_LIMIT_BYTES, JobReader
 
 
-def read_last_states(directory: str) -> tuple[list[Job], list[str]]:
+def read_last_states(directory: str, since: float = 0) -> tuple[list[Job], list[str]]:
     """The jobs, and a sentence for each file that was skipped. Raises OSError if the directory is unreadable."""
     try:
         names = sorted(name for name in os.listdir(directory) if name.endswith(LAST_STATE_SUFFIX))
@@ -20,7 +20,8 @@ def read_last_states(directory: str) -> tuple[list[Job], list[str]]:
     jobs, skipped = [], []
     for path in (os.path.join(directory, name) for name in names):
         try:
-            jobs.append(_read(path))
+            if os.path.getmtime(path) >= since:
+                jobs.append(_read(path))
         except FileNotFoundError:
             continue  # a starting job has just cleared it away
         except OSError as error:

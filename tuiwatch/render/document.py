@@ -118,6 +118,7 @@ def report_document(summary: Summary) -> Document:
         "ranks": [_rank(rank) for rank in summary.ranks],
         **{name: span(name) for name in ("peak_used_bytes", "peak_allocated_bytes")},
         "samples_per_s": summary.samples_per_s,
+        **fields(summary, "start end first_step_s step_s utilization_percent energy_j ooms label"),
         "metrics": dict(summary.metrics),
         "findings": [finding_document(finding) for finding in summary.findings],
     }
@@ -127,7 +128,7 @@ def _rank(rank: Rank) -> Document:
     return {
         **fields(rank.job, "rank host pid started time"),
         "command": list(rank.job.command),
-        **fields(rank, "state peak_used_bytes peak_allocated_bytes samples_per_s"),
+        **fields(rank, "state hooked first_step_s peak_used_bytes peak_allocated_bytes samples_per_s"),
         **job_document(rank.job),
     }
 

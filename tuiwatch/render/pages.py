@@ -48,6 +48,13 @@ _SIGNAL_KEYS = (
     ("y", "send it; a pasted y does not count"),
     ("n, Esc", "cancel"),
 )
+_TIME_KEYS = (
+    ("[ ], { }", "a sample back or on; a minute. In a live monitor, these go into its history"),
+    ("g, G, 0-9", "the start; the end, or live again; tenths of the way"),
+    ("n, N", "the next or previous event; P, O, F: the next peak, OOM, finding"),
+    ("< >, - +", "play slower or faster; zoom the graphs out or in"),
+    ("m", "the next node of a recording"),
+)
 _TERMS = (
     ("Driver", "what nvidia-smi shows: reserved, plus the CUDA context and libraries"),
     ("Tensors", "allocated by PyTorch now; Peak is the most ever, between samples too"),
@@ -60,7 +67,13 @@ _TERMS = (
 
 def help_page(width: int) -> list[Row]:
     rows = []
-    sections = ("Keys", KEYS), ("Terms", _TERMS), ("In the layer map", _TREE_KEYS), ("After K", _SIGNAL_KEYS)
+    sections = (
+        ("Keys", KEYS),
+        ("History and replay", _TIME_KEYS),
+        ("Terms", _TERMS),
+        ("In the layer map", _TREE_KEYS),
+        ("After K", _SIGNAL_KEYS),
+    )
     for title, entries in sections:
         rows.append(rule(title, width))
         for name, meaning in entries:

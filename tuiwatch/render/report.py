@@ -10,9 +10,9 @@ from tuiwatch.render.memory import counters_table, memory_pane
 from tuiwatch.render.peaks import events_pane, post_mortems, stages_pane
 from tuiwatch.render.processes import budgets, hook_notes, job_facts
 from tuiwatch.render.table import Column, table
-from tuiwatch.render.text import BLANK, Row, clean, flow, plain_text, row, rule, wrap
+from tuiwatch.render.text import BLANK, Row, clean, flow, labelled, plain_text, row, rule, wrap
 from tuiwatch.render.words import command_line, date, ending_words, known, plural
-from tuiwatch.units import duration, mib, size
+from tuiwatch.units import UNKNOWN, duration, mib, size
 
 _GRAPH_HEIGHT = 10
 _MOST_EVENTS = 12
@@ -21,20 +21,49 @@ _MOST_FINDINGS = 12
 
 
 def report_text(summary: Summary, width: int = 80, ascii_only: bool = False) -> str:
+    if not summary.ranks:
+        rows = [row(f"tuiwatch {__version__}"), *_run(summary, width), row("No process computed on a GPU.")]
+        return plain_text([*rows, *findings_pane(summary.findings, width)], width, ascii_only)
     worst, many, found = summary.worst, len(summary.ranks) > 1, summary.findings
     title = [row(f"tuiwatch {__version__}"), row(clean(worst.job.host)), row(date(worst.job.time))]
     rows = [*flow(title, width), *wrap(command_line(worst.frame.processes[0])[:4000], width, lead=("$ ", ""))]
+    rows += _run(summary, width)
     if many:
         name = f"PID {worst.job.pid}" if worst.job.rank is None else f"Rank {worst.job.rank}, PID {worst.job.pid}"
         rows += [BLANK, *_ranks(summary, width), BLANK, rule(name, width)]
-    rows += [*wrap(_fate(worst), width), *flow(job_facts(worst.job), width)]
+    rows += [*wrap(_fate(worst, summary.start is not None), width), *flow(job_facts(worst.job), width)]
     rows += [*hook_notes(worst.frame.processes[0], width), BLANK]
     rows += findings_pane(found[:_MOST_FINDINGS], width, many) or [row("No findings.")]
     rows += [row(f"… and {len(found) - _MOST_FINDINGS} more, which the JSON lists")] * (len(found) > _MOST_FINDINGS)
     return plain_text([*rows, BLANK, *_in_full(worst, width)], width, ascii_only)
 
 
-def _fate(rank: Rank) -> str:
+def _run(summary: Summary, width: int) -> list[Row]:
+    """What only a recording knows."""
+    if summary.start is None or summary.end is None:
+        return []
+    rows = [BLANK, rule("Run", width), *(wrap(summary.label, width) if summary.label else [])]
+    least, most = extremes(rank.peak_used_bytes for rank in summary.ranks)
+    if most is not None:
+        top = next(rank.job for rank in summary.ranks if rank.peak_used_bytes == most)
+        name = f"PID {top.pid}" if top.rank is None else f"rank {top.rank}"
+        span = f"{mib(least)}–{mib(most)} MiB over ranks, the most in {name} on {top.host}"
+        rows += wrap(f"Peak memory by the driver: {span if len(summary.ranks) > 1 else mib(most) + ' MiB'}.", width)
+    facts = {
+        "recorded": duration(summary.end - summary.start),
+        "first step after": summary.first_step_s and duration(summary.first_step_s),
+        "samples/s": summary.samples_per_s and f"{summary.samples_per_s:,.2f}",
+        "utilisation": known(summary.utilization_percent, "%"),
+        "energy": UNKNOWN if summary.energy_j is None else f"{summary.energy_j / 3600:,.2f} Wh",
+        "OOMs": summary.ooms,
+    }
+    rows += flow([labelled(name, value) for name, value in facts.items() if value is not None], width)
+    rows += flow([labelled(clean(name), f"{value:.15g}") for name, value in summary.metrics.items()], width)
+    stages = [labelled(clean(name), size(peak)) for name, peak in summary.stage_peaks.items()]
+    return rows + (flow([row("Stage peaks:"), *stages], width) if stages and len(summary.ranks) > 1 else [])
+
+
+def _fate(rank: Rank, recorded: bool) -> str:
     job = rank.job
     age = duration((job.ending.time if job.ending else job.time) - job.started)
     if job.ending:
@@ -42,7 +71,11 @@ def _fate(rank: Rank) -> str:
     if job.hook_fault:
         return f"After {age}, the hook of PID {job.pid} turned itself off ({job.hook_fault}); the rest is unknown."
     if rank.state == "running":
-        return f"After {age}, PID {job.pid} is still running."
+        return (
+            f"After {age}, PID {job.pid} {'was still running at the last sample' if recorded else 'is still running'}."
+        )
+    if recorded:
+        return f"After {age}, PID {job.pid} was seen no more."
     return f"Whether PID {job.pid} still runs is unknown: it is on another host, and had run for {age}."
 
 
@@ -54,11 +87,13 @@ def _ranks(summary: Summary, width: int) -> list[Row]:
         Column("State", lambda rank: rank.state, left=True),
         Column("Step", lambda rank: known(rank.job.step), spare=1),
         Column("Peak", lambda rank: mib(rank.peak_allocated_bytes)),
-        Column("OOMs", lambda rank: str(sum(device.ooms for device in rank.job.devices))),
+        Column("OOMs", lambda rank: str(sum(device.ooms for device in rank.job.devices)) if rank.hooked else UNKNOWN),
         Column("Samples/s", lambda rank: "-" if rank.samples_per_s is None else f"{rank.samples_per_s:.1f}", spare=4),
     ]
+    if summary.start is not None:
+        columns.insert(5, Column("Driver", lambda rank: mib(rank.peak_used_bytes)))
     least, most = extremes(rank.peak_allocated_bytes for rank in summary.ranks)
-    totals = [] if most is None else [row(f"Peaks from {size(least)} to {size(most)}.")]
+    totals = [] if most is None else [row(f"Tensors peak from {size(least)} to {size(most)}.")]
     totals += [] if summary.samples_per_s is None else [row(f"{summary.samples_per_s:,.1f} samples/s in all.")]
     heading = rule(plural(len(summary.ranks), "rank"), width, row("MiB"))
     return [heading, *table(columns, summary.ranks, width), *flow(totals, width)]
@@ -66,6 +101,8 @@ def _ranks(summary: Summary, width: int) -> list[Row]:
 
 def _in_full(rank: Rank, width: int) -> list[Row]:
     job, frame = rank.job, rank.frame
+    if not rank.hooked:
+        return []
     history = History(frame)
     rows = stages_pane(job, width)
     if job.devices:
@@ -73,6 +110,7 @@ def _in_full(rank: Rank, width: int) -> list[Row]:
     for device in job.devices:
         if device.peak_reserved_bytes:
             rows += [BLANK, *breakdown_pane(device, width)]
-            rows += [BLANK, *memory_pane(frame.processes[0], device, history, width, _GRAPH_HEIGHT)]
+            if job.trail:
+                rows += [BLANK, *memory_pane(frame.processes[0], device, history, width, _GRAPH_HEIGHT)]
     rows += [*post_mortems(job, width, _MOST_OOMS), *events_pane(job, width, _MOST_EVENTS)]
     return [*rows, BLANK, *layer_map(job.models, width)] if job.models else rows

@@ -4,15 +4,18 @@ import threading
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Protocol
 
 from tuiwatch.analysis.history import History
 from tuiwatch.model.frame import Frame
 from tuiwatch.model.inspection import Environment, Family, Identity, identify
+from tuiwatch.render.playback import playback_row
 from tuiwatch.render.screen import screen
 from tuiwatch.render.snapshot import snapshot_text
 from tuiwatch.render.text import Row, exactly, finish, row
 from tuiwatch.render.view import Request, View
 from tuiwatch.tui.keys import navigate
+from tuiwatch.tui.player import BACK_KEYS, KEYS, Player, Timeline
 from tuiwatch.tui.reader import Reader
 from tuiwatch.tui.signalling import Send, answer, ask, tag
 
@@ -30,10 +33,24 @@ class Actions:
     """These three raise RefusedError. A recording or a remote host has none of them."""
 
 
+class Rewind(Timeline, Protocol):
+    def add(self, frame: Frame) -> None: ...
+
+
 class Controller:
     """Safe to call from any thread."""
 
-    def __init__(self, actions: Actions, *, ascii_only: bool = False, readonly: bool = False) -> None:
+    def __init__(
+        self,
+        actions: Actions,
+        *,
+        ascii_only: bool = False,
+        readonly: bool = False,
+        rewind: Rewind | None = None,
+        player: Player | None = None,
+    ) -> None:
+        """A live monitor keeps its past in `rewind`. A replay has a `player` from the start."""
+        self._rewind, self._player = rewind, player
         self._actions = actions
         self._ascii_only = ascii_only
         self._readonly = readonly
@@ -53,6 +70,12 @@ class Controller:
         with self._lock:
             self._frame = frame
             self._history.add(frame)
+            if self._rewind:
+                self._rewind.add(frame)
+            if player := self._player:
+                player.tick()
+                if player.at_end and player.playing:
+                    player.playing, self._player = False, None if self._rewind else player
             if not self._held:
                 self._read(frame, afresh=True)
 
@@ -70,7 +93,9 @@ class Controller:
     def rows(self, width: int, height: int) -> list[Row]:
         with self._lock:
             if shown := self._shown():
-                rows, scroll = screen(*shown, self._view, width, height, self._reader.reading)
+                bar = [playback_row(self._player.position, width)] if self._player and height > 3 else []
+                rows, scroll = screen(*shown, self._view, width, height - len(bar), self._reader.reading)
+                rows[-1:-1] = bar
                 if request := self._view.request:
                     self._view = replace(self._view, request=replace(request, scroll=scroll))
                 else:
@@ -82,11 +107,15 @@ class Controller:
             return finish(exactly(rows, height), width, self._ascii_only)
 
     def _shown(self) -> tuple[Frame, History] | None:
+        if self._player:
+            return self._player.shown()
         return self._held or ((self._frame, self._history) if self._frame else None)
 
     def _read(self, frame: Frame, *, afresh: bool) -> None:
         page, actions = self._view.page, self._actions
-        if page == "family" and actions.read_family:
+        if self._player:
+            self._reader.drop(_NOT_LIVE)
+        elif page == "family" and actions.read_family:
             targets = [each for each in map(identify, frame.processes) if isinstance(each, Identity)]
             self._reader.want(page, partial(actions.read_family, targets), afresh=afresh)
         elif page == "environment" and actions.read_environment:
@@ -99,10 +128,20 @@ class Controller:
         else:
             self._reader.drop(_NOT_LIVE if page in ("family", "environment") else None)
 
+    def _travel(self, key: str, view: View, frame: Frame) -> View:
+        if self._rewind and (key == "G" or not self._player):
+            self._player = (
+                None if key == "G" else Player([self._rewind], frame, playing=False, title="HISTORY, G: live")
+            )
+            self._held, view = None, replace(view, paused=False)
+        return replace(view, message=self._player.press(key)) if self._player else view
+
     def _after(self, key: str, view: View, frame: Frame, history: History) -> View:
-        send = self._actions.send_signal
+        send = None if self._player else self._actions.send_signal
         if view.request and send:
             return answer(view, view.request, key, send, self._page_rows, seen=view.request is self._drawn_request)
+        if key in (KEYS if self._player else BACK_KEYS) and not view.typing:
+            return self._travel(key, view, frame)
         # These two act on what the user saw, though a newer frame may have come.
         if key == "x" and not view.typing:
             return tag(view, self._drawn_frame or frame)

@@ -50,7 +50,7 @@ def decode_fields(kind: type, data: object) -> dict[str, Any]:
     """Those fields of `kind` that `data` holds."""
     if not isinstance(data, dict):
         raise WireError(f"{kind.__name__} is not an object")
-    decoders = _field_decoders(kind)
+    decoders = field_decoders(kind)
     found = {}
     for name, value in data.items():
         if decoder := decoders.get(name):
@@ -67,7 +67,7 @@ def _defaults(kind: type) -> tuple[tuple[str, object], ...]:
 
 
 @cache
-def _field_decoders(kind: type) -> dict[str, Decoder]:
+def field_decoders(kind: type) -> dict[str, Decoder]:
     hints: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(kind)}
     return {name: _decoder(hint) for name, hint in hints.items()}
 

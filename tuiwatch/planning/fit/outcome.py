@@ -10,7 +10,7 @@ from tuiwatch.collect.join import indices_by_uuid, join
 from tuiwatch.masking import mask_command
 from tuiwatch.model.fit import Config, Trial
 from tuiwatch.model.gpu import Gpu
-from tuiwatch.model.job import Allocator, Job, TrialReadings
+from tuiwatch.model.job import Allocator, TrialReadings
 from tuiwatch.planning.fit.runner import Ran
 from tuiwatch.planning.gpus import CONTEXT_BYTES
 from tuiwatch.units import duration, size
@@ -26,9 +26,9 @@ def trial_of(config: Config, ran: Ran, log: str, gpus: Sequence[Gpu], timeout_s:
     status, reason = _status(ran, bool(used), _tail(log), timeout_s)
     if not used:
         return Trial(config, status, log, reason)
-    job, device = max(used, key=lambda pair: _weight(pair[0], pair[1], gpus, status == "oom"))
+    job, device = max(used, key=lambda pair: _weight(pair[1], gpus, status == "oom"))
     readings = job.trial or TrialReadings()
-    outside_bytes = readings.outside_bytes.get(device.device)
+    outside_bytes = device.outside_bytes
     return Trial(
         config,
         status,
@@ -46,21 +46,21 @@ def trial_of(config: Config, ran: Ran, log: str, gpus: Sequence[Gpu], timeout_s:
         peak_allocated_bytes=device.peak_allocated_bytes,
         peak_reserved_bytes=max(each.peak_reserved_bytes for _, each in used),
         peak_used_bytes=None if outside_bytes is None else device.peak_reserved_bytes + outside_bytes,
-        overhead_bytes=_overhead_bytes(job, device, gpus),
+        overhead_bytes=_overhead_bytes(device, gpus),
         cap_bytes=device.cap_bytes or device.total_bytes,
     )
 
 
-def _weight(job: Job, device: Allocator, gpus: Sequence[Gpu], by_oom: bool) -> tuple[bool, int]:
-    return by_oom and device.ooms > 0, device.peak_allocated_bytes + _overhead_bytes(job, device, gpus)
+def _weight(device: Allocator, gpus: Sequence[Gpu], by_oom: bool) -> tuple[bool, int]:
+    return by_oom and device.ooms > 0, device.peak_allocated_bytes + _overhead_bytes(device, gpus)
 
 
-def _overhead_bytes(job: Job, device: Allocator, gpus: Sequence[Gpu]) -> int:
+def _overhead_bytes(device: Allocator, gpus: Sequence[Gpu]) -> int:
     gpu = next((gpu for gpu in gpus if gpu.index == device.gpu_index and not gpu.instances), None)
     kept_bytes = (
         gpu.memory_total_bytes - device.total_bytes if gpu and gpu.memory_total_bytes and device.total_bytes else 0
     )
-    return max(0, kept_bytes) + (job.trial.outside_bytes if job.trial else {}).get(device.device, CONTEXT_BYTES)
+    return max(0, kept_bytes) + (CONTEXT_BYTES if device.outside_bytes is None else device.outside_bytes)
 
 
 def _status(

@@ -1,0 +1,76 @@
+"""Set recorded runs, or nccl-tests logs, side by side. The first is the baseline."""
+
+import argparse
+import json
+import math
+from contextlib import suppress
+
+from tuiwatch.analysis.comparison import Figure, compare_logs, compare_runs, regressions, unchecked
+from tuiwatch.analysis.summary import Summary
+from tuiwatch.cli.errors import FAILED, UserError
+from tuiwatch.cli.output import emit, stdout_needs_ascii
+from tuiwatch.cli.progress import Progress
+from tuiwatch.cli.sources import Source, read_source
+from tuiwatch.render.comparison import comparison_csv, comparison_markdown, comparison_text
+from tuiwatch.render.document import SCHEMA
+
+EXAMPLES = """\
+  tuiwatch compare runs/before runs/after --markdown    a table for a pull request
+  tuiwatch compare runs/main runs/new --fail-over 5%    a gate for CI
+  tuiwatch compare two-nodes.log four-nodes.log         bus bandwidths"""
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("baseline", metavar="A", help="a recording's directory, or an nccl-tests log")
+    parser.add_argument("others", metavar="B", nargs="+", help="more of the same kind")
+    gate = "exit 1 if peak memory rose, or throughput fell, by more"
+    parser.add_argument("--fail-over", metavar="PERCENT", type=_percent, help=gate)
+    parser.add_argument("-o", "--output", metavar="FILE", help="write FILE, whole or not at all, instead of printing")
+    form = parser.add_mutually_exclusive_group()
+    for name in ("markdown", "csv", "json"):
+        form.add_argument(
+            f"--{name}",
+            action="store_true",
+            help=f"{name.upper() if name != 'markdown' else 'Markdown'} instead of text",
+        )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    paths = [arguments.baseline, *arguments.others]
+    names, sources = [path.rstrip("/") or path for path in paths], [read_source(path) for path in paths]
+    figures, limit = _figures(sources), arguments.fail_over
+    failures = [] if limit is None else list(regressions(figures, names, limit))
+    if arguments.json:
+        runs = [{"name": name, **source.document} for name, source in zip(names, sources, strict=True)]
+        changes = {each.name: [each.change_percent(place) for place in range(len(names))] for each in figures}
+        text = (
+            json.dumps({"schema": SCHEMA, "runs": runs, "change_percent": changes, "regressions": failures}, indent=2)
+            + "\n"
+        )
+    elif arguments.markdown or arguments.csv:
+        text = (comparison_csv if arguments.csv else comparison_markdown)(figures, names)
+    else:
+        text = comparison_text(figures, names, arguments.output in (None, "-") and stdout_needs_ascii())
+    emit(text, arguments.output)
+    for failure in failures:
+        Progress().say(f"tuiwatch: {failure}.")
+    if limit is not None and not failures and (blind := unchecked(figures, names)):
+        raise UserError(
+            f"{blind[0]} and {names[0]} share no figure of memory or throughput, so nothing was checked.", FAILED
+        )
+    return FAILED if failures else 0
+
+
+def _figures(sources: list[Source]) -> list[Figure]:
+    runs = [source.content for source in sources if isinstance(source.content, Summary)]
+    logs = [source.content for source in sources if isinstance(source.content, list)]
+    if runs and logs:
+        raise UserError("a recording and an nccl-tests log have nothing to compare. Give all of one kind.")
+    return compare_runs(runs) if runs else compare_logs(logs)
+
+
+def _percent(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= (percent := float(text.strip().removesuffix("%"))) < math.inf:
+            return percent
+    raise argparse.ArgumentTypeError(f"expected a percentage such as 5%, not {text!r}")

@@ -1,0 +1,22 @@
+"""Try tuiwatch with no GPU and no torch: replay a recording of real jobs on a simulated machine."""
+
+import argparse
+import os
+
+import tuiwatch
+from tuiwatch.cli.replay import play
+from tuiwatch.cli.sources import recordings_in
+
+EXAMPLES = "  tuiwatch demo    then press p for the peaks, l for the layers, or O for the OOM"
+
+DIRECTORY = os.path.join(os.path.dirname(tuiwatch.__file__), "demo")
+# By then the graphs have something to show.
+_FROM_S = 35
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--ascii", action="store_true", help="draw with ASCII only")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    return play(recordings_in(DIRECTORY)[0], "DEMO, simulated", ascii_only=arguments.ascii, from_s=_FROM_S)

@@ -1,0 +1,37 @@
+"""The tables that nccl-tests prints. Bandwidths are in GB/s, of 10⁹ bytes."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Timing:
+    time_us: float
+    algbw: float
+    busbw: float
+    wrong: float | None = None
+    """The count of wrong values, or in older versions the largest error. None if unchecked."""
+
+
+@dataclass(frozen=True, slots=True)
+class SizeRow:
+    size_bytes: int
+    dtype: str
+    out_of_place: Timing
+    in_place: Timing | None
+    """None if the log stops before it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Collective:
+    rows: tuple[SizeRow, ...]
+    name: str | None = None
+    ranks: int | None = None
+    printed_avg_busbw: float | None = None
+    """None if the log stops before its footer."""
+
+    @property
+    def avg_busbw(self) -> float:
+        if self.printed_avg_busbw is not None:
+            return self.printed_avg_busbw
+        values = [timing.busbw for row in self.rows for timing in (row.out_of_place, row.in_place) if timing]
+        return round(sum(values) / len(values), 3)

@@ -1,0 +1,68 @@
+"""What a recording says about itself, and about each stretch of its frames."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, slots=True)
+class Header:
+    host: str
+    command: tuple[str, ...] = ()
+    """Set if one job was recorded, and not the whole node."""
+    label: str | None = None
+    """Shown wherever the recording is, such as that it was made on a simulator."""
+
+
+@dataclass(frozen=True, slots=True)
+class GpuDigest:
+    index: int
+    most_utilization_percent: int | None = None
+    most_used_bytes: int | None = None
+    utilization_seconds: float = 0.0
+    """Of full use, while a process was on it."""
+    occupied_seconds: float = 0.0
+    energy_j: float | None = None
+    """While a process was on it."""
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceDigest:
+    device: str
+    most_allocated_bytes: int = 0
+    most_reserved_bytes: int = 0
+    most_driver_bytes: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ProcessDigest:
+    pid: int
+    started: float | None
+    last_seen: float
+    most_used_bytes: int | None = None
+    """The driver's figure, over all its GPUs."""
+    computes: bool = True
+    """Not graphics alone."""
+    devices: tuple[DeviceDigest, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Moment:
+    """The first frame that shows a new peak, an OOM, a mark or a finding."""
+
+    time: float
+    kind: str
+    pid: int | None = None
+    finding: str | None = None
+    """The finding's own kind."""
+
+
+@dataclass(frozen=True, slots=True)
+class Digest:
+    """The highs and totals of about a minute, so that a long recording need not be read whole."""
+
+    start: float
+    end: float
+    gpus: tuple[GpuDigest, ...] = ()
+    processes: tuple[ProcessDigest, ...] = ()
+    moments: tuple[Moment, ...] = ()
+    metrics: Mapping[str, float] = field(default_factory=dict)

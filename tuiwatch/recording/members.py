@@ -1,0 +1,137 @@
+"""A recording is gzip members, end to end. Each is whole in itself, and holds lines of JSON:
+
+    {"crc": N, "tuiwatch": "recording", "version": 1, "header": {...}}
+    {"crc": N, "frame": {...}}
+    {"crc": N, "change": {...}}    and so on, each against the frame before
+
+`crc` is the CRC-32 of what follows its comma, so a damaged member still gives every line before the
+damage. The compressor is flushed after each line, so a killed writer loses none that it has written.
+"""
+
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+from tuiwatch.model.frame import Frame
+from tuiwatch.model.recording import Header
+from tuiwatch.wire.changes import change, changed
+from tuiwatch.wire.codec import WireError, decode, dumps, loads
+from tuiwatch.wire.stream import MESSAGE_LIMIT_BYTES
+
+VERSION = 1
+MAGIC = b"\x1f\x8b\x08"
+_GZIP = 16 + zlib.MAX_WBITS
+_CHUNK_BYTES = 4096
+_OUTPUT_BYTES = 1 << 20
+
+
+class NewerFormat(WireError):
+    pass
+
+
+class Encoder:
+    """One member. Each call gives the bytes to append."""
+
+    def __init__(self, header: Header, level: int = 9) -> None:
+        self._header = header
+        self._compressor = zlib.compressobj(level, wbits=_GZIP)
+        self._last: Frame | None = None
+
+    def add(self, frame: Frame) -> bytes:
+        if self._last is None:
+            text = _line({"tuiwatch": "recording", "version": VERSION, "header": self._header}) + _line(
+                {"frame": frame}
+            )
+        else:
+            text = _line({"change": change(self._last, frame)})
+        self._last = frame
+        return self._compressor.compress(text) + self._compressor.flush(zlib.Z_SYNC_FLUSH)
+
+    def finish(self) -> bytes:
+        return self._compressor.flush()
+
+
+def _line(record: dict[str, Any]) -> bytes:
+    rest = dumps(record)[1:]
+    return b'{"crc":%d,%s\n' % (zlib.crc32(rest), rest)
+
+
+class Decoder:
+    """Reads the member with which `data` begins, as far as it is sound."""
+
+    def __init__(self, data: bytes | memoryview) -> None:
+        self._data = memoryview(data)
+        self.header: Header | None = None
+        self.size: int | None = None
+        """Known once the member has been read to a proper end."""
+        self.damage: str | None = None
+        """None too for a member that merely stops, as when its writer is killed or still at work."""
+
+    def frames(self) -> Iterator[Frame]:
+        """Raises NewerFormat."""
+        frame = None
+        try:
+            for record in self.records():
+                if "frame" in record:
+                    yield (frame := decode(Frame, record["frame"]))
+                elif "change" in record and frame:
+                    yield (frame := changed(frame, record["change"]))
+        except NewerFormat:
+            raise
+        except WireError as error:
+            self.damage = str(error)
+
+    def records(self) -> Iterator[dict[str, Any]]:
+        """Raises NewerFormat."""
+        try:
+            for line in self._lines():
+                record = loads(line)
+                if not isinstance(record, dict):
+                    raise WireError("not a tuiwatch recording")
+                if self.header is None:
+                    _check_version(record)
+                if record.get("crc") != zlib.crc32(line[line.find(b",") + 1 :]):
+                    raise WireError("a line fails its checksum")
+                self.header = self.header or decode(Header, record.get("header"))
+                yield record
+        except NewerFormat:
+            raise
+        except WireError as error:
+            self.damage = str(error)
+
+    def _lines(self) -> Iterator[bytes]:
+        partial = bytearray()
+        for text in self._inflated():
+            partial += text
+            if b"\n" in text:
+                *lines, rest = bytes(partial).split(b"\n")
+                partial = bytearray(rest)
+                yield from lines
+            if len(partial) > MESSAGE_LIMIT_BYTES:
+                raise WireError(f"a line is over {MESSAGE_LIMIT_BYTES >> 20} MiB")
+
+    def _inflated(self) -> Iterator[bytes]:
+        inflater, place, step = zlib.decompressobj(_GZIP), 0, _CHUNK_BYTES
+        while not inflater.eof and (place < len(self._data) or inflater.unconsumed_tail):
+            before, tail = inflater.copy(), inflater.unconsumed_tail
+            chunk = tail or self._data[place : place + step]
+            try:
+                text = inflater.decompress(chunk, _OUTPUT_BYTES)
+            except zlib.error:
+                if step == 1 or tail:
+                    raise WireError("its compressed data is damaged") from None
+                # A failing call gives nothing, so go back and creep up on the damage.
+                inflater, step = before, 1
+                continue
+            place += 0 if tail else len(chunk)
+            yield text
+        if inflater.eof:
+            self.size = place - len(inflater.unused_data)
+
+
+def _check_version(record: dict[str, Any]) -> None:
+    version = record.get("version")
+    if record.get("tuiwatch") != "recording" or type(version) is not int:
+        raise WireError("not a tuiwatch recording")
+    if version > VERSION:
+        raise NewerFormat(f"it has format version {version}, and this tuiwatch reads up to {VERSION}. Upgrade tuiwatch")

@@ -1,0 +1,48 @@
+"""The live monitor's own past, kept in memory in the format of a recording."""
+
+from collections.abc import Callable, Iterator
+
+from tuiwatch.model.frame import Frame
+from tuiwatch.model.recording import Digest, Header
+from tuiwatch.recording.members import Decoder, Encoder
+from tuiwatch.recording.tape import Tape
+from tuiwatch.recording.writer import MEMBER_S, MOST_FRAMES_A_MEMBER, Digests, without_trails
+from tuiwatch.wire.codec import decode, dumps, loads
+
+KEPT_BYTES = 4 << 20
+_QUICK_LEVEL = 3
+
+
+class Rewind(Tape):
+    def __init__(self, digests: Callable[[], Digests]) -> None:
+        super().__init__(digests)
+        self.header = Header("")
+        self._digests = digests()
+        self._encoder: Encoder | None = None
+        self._data: list[bytearray] = []
+        self._stored: list[bytes] = []
+        self._frames = 0
+
+    def add(self, frame: Frame) -> None:
+        if self._ends and frame.time <= self.end:
+            return  # the clock was set back
+        if self._encoder and (frame.time - self._starts[-1] >= MEMBER_S or self._frames >= MOST_FRAMES_A_MEMBER):
+            self._stored.append(dumps(self._digests.take()))
+            self._encoder = None
+            while len(self._data) > 1 and sum(map(len, [*self._data, *self._stored])) > KEPT_BYTES:
+                del self._data[0], self._stored[0], self._starts[0], self._ends[0]
+        if self._encoder is None:
+            self._encoder, self._frames = Encoder(self.header, _QUICK_LEVEL), 0
+            self._data.append(bytearray())
+            self._starts.append(frame.time)
+            self._ends.append(frame.time)
+        self._data[-1] += self._encoder.add(without_trails(frame))
+        self._ends[-1], self._frames = frame.time, self._frames + 1
+        self._cache.pop(self._starts[-1], None)
+        self._digests.add(frame)
+
+    def _decode(self, member: int) -> Iterator[Frame]:
+        return Decoder(bytes(self._data[member])).frames()
+
+    def _stored_digest(self, member: int) -> Digest | None:
+        return decode(Digest, loads(self._stored[member])) if member < len(self._stored) else None

@@ -1,0 +1,110 @@
+"""Writes one node's frames to a file of its own, with an index beside it.
+
+Files are made exclusively and never reopened, so many nodes can share a directory without locks. The
+index has a line for each finished member: `{"offset":N,"size":N,"crc":N,"digest":{"start":T,"end":T,...}}`.
+"""
+
+import os
+import re
+import time
+import zlib
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
+from typing import Protocol
+
+from tuiwatch.model.frame import Frame
+from tuiwatch.model.recording import Digest, Header
+from tuiwatch.recording.members import Encoder
+from tuiwatch.wire.codec import dumps
+
+SUFFIX = ".jsonl.gz"
+INDEX_SUFFIX = ".index"
+MEMBER_S = 60.0
+MOST_FRAMES_A_MEMBER = 120
+
+
+class Digests(Protocol):
+    """As `analysis.digest.Digester`."""
+
+    def add(self, frame: Frame) -> None: ...
+    def take(self) -> Digest | None: ...
+
+
+def index_path(path: str) -> str:
+    return path.removesuffix(SUFFIX) + INDEX_SUFFIX
+
+
+def without_trails(frame: Frame) -> Frame:
+    """A recording is a job's past, so its trail need not be repeated each minute."""
+    if not any(each.job and each.job.trail for each in frame.processes):
+        return frame
+    bare = (replace(each, job=replace(each.job, trail=())) if each.job else each for each in frame.processes)
+    return replace(frame, processes=tuple(bare))
+
+
+class Writer:
+    """Every method but `close` may raise OSError, after which only `close` is of use."""
+
+    def __init__(self, directory: str, header: Header, digests: Digests) -> None:
+        os.makedirs(directory, exist_ok=True)
+        host = re.sub(r"[^A-Za-z0-9_-]", "_", header.host)[:64]
+        stem = os.path.join(directory, f"{host}.{os.getpid()}.{int(time.time())}")
+        for number in count():
+            self.path = f"{stem}{f'-{number}' if number else ''}{SUFFIX}"
+            with suppress(FileExistsError):
+                self._file = _create(self.path)
+                break
+        try:
+            self._index = _create(index_path(self.path))
+        except OSError:
+            os.close(self._file)
+            raise
+        self._header, self._digests = header, digests
+        self._encoder: Encoder | None = None
+        self._began = 0.0
+        self._frames = self._offset = self._size = self._crc = 0
+        self._broken = self._closed = False
+
+    def add(self, frame: Frame) -> None:
+        """Frames must come in order of time."""
+        if self._encoder and (frame.time - self._began >= MEMBER_S or self._frames >= MOST_FRAMES_A_MEMBER):
+            self._finish_member(self._encoder)
+        if self._encoder is None:
+            self._encoder, self._began, self._frames = Encoder(self._header), frame.time, 0
+        self._append(self._encoder.add(frame))
+        self._frames += 1
+        self._digests.add(frame)
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        with suppress(OSError):
+            if self._encoder and not self._broken:
+                self._finish_member(self._encoder)
+        for file in (self._file, self._index):
+            with suppress(OSError):
+                os.close(file)
+
+    def _append(self, data: bytes) -> None:
+        self._broken = True
+        _write_all(self._file, data)
+        self._size, self._crc, self._broken = self._size + len(data), zlib.crc32(data, self._crc), False
+
+    def _finish_member(self, encoder: Encoder) -> None:
+        self._encoder = None
+        self._append(encoder.finish())
+        os.fsync(self._file)
+        entry = {"offset": self._offset, "size": self._size, "crc": self._crc, "digest": self._digests.take()}
+        self._offset, self._size, self._crc = self._offset + self._size, 0, 0
+        _write_all(self._index, dumps(entry) + b"\n")
+
+
+def _create(path: str) -> int:
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+
+
+def _write_all(file: int, data: bytes) -> None:
+    while data:
+        data = data[os.write(file, data) :]
