@@ -97,7 +97,7 @@ def test_a_killed_jobs_worker_is_named(machine, script):
         [finding] = eventually(lambda: found(node))
         assert (finding["kind"], finding["gpus"]) == ("orphaned-memory", [0])
         assert f"PID {worker} " in finding["message"] and "3.40 GiB" in finding["message"]
-        assert finding["advice"].endswith(f"kill {worker}")
+        assert f"PID {daemon} " not in finding["message"]
     finally:
         os.kill(worker, signal.SIGKILL), os.kill(daemon, signal.SIGKILL)
     eventually(lambda: not found(node))

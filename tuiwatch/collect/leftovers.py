@@ -3,7 +3,9 @@
 import os
 import time
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 from tuiwatch.collect import procfs
 from tuiwatch.collect.poller import Poller
@@ -16,7 +18,14 @@ GIVING_BACK_S = 10.0
 _SEARCH_PERIOD_S = 10.0
 _SEARCH_WAIT_S = 0.5
 _MOST_SURVIVORS = 16
+_NEARBY_PIDS = 256
 _PF_FORKNOEXEC = 0x40
+
+
+class _Fork(NamedTuple):
+    survivor: Survivor
+    group: int
+    session: int
 
 
 class Leftovers:
@@ -25,7 +34,8 @@ class Leftovers:
         self._last_seen: dict[int, float] = {}
         self._unlisted_since: dict[int, float] = {}
         self._poller = Poller("tuiwatch-orphans")
-        self._survivors: tuple[Survivor, ...] = ()
+        self._survivors: tuple[_Fork, ...] = ()
+        self._groups: dict[int, int | None] = {}
         self._searched: tuple[float, frozenset[int]] = (-_SEARCH_PERIOD_S, frozenset())
 
     def annotate(self, frame: Frame) -> Frame:
@@ -36,6 +46,8 @@ class Leftovers:
             for each in frame.processes
             if each.rss_bytes is not None or each.pid in self._last_seen
         }
+        if self._groups.keys() != self._last_seen.keys():
+            self._groups = {pid: self._groups.get(pid) or _group_of(pid) for pid in self._last_seen}
         gpus = (
             tuple(self._with_orphans(gpu, frame, now) for gpu in frame.gpus)
             if self._may_have_orphans(frame)
@@ -88,7 +100,8 @@ class Leftovers:
             unlisted_bytes = 0
         if not absent and not unlisted_bytes:
             return gpu
-        survivors = self._search(absent, frame, now)
+        forks = self._search(absent, frame, now)
+        survivors = tuple(fork.survivor for fork in forks if not absent or any(self._left(pid, fork) for pid in absent))
         if not survivors:
             # Without a survivor to point at, only what has outlasted the driver's own clean-up counts.
             absent = {pid: size for pid, size in absent.items() if now - self._last_seen.get(pid, now) >= GIVING_BACK_S}
@@ -97,7 +110,12 @@ class Leftovers:
         held_bytes = sum(absent.values()) + unlisted_bytes
         return replace(gpu, orphans=Orphans(held_bytes, tuple(absent), survivors)) if held_bytes else gpu
 
-    def _search(self, ended: Collection[int], frame: Frame, now: float) -> tuple[Survivor, ...]:
+    def _left(self, ended: int, fork: _Fork) -> bool:
+        """Its parent is gone, so what ties them is their process group, or PIDs given out one after the other."""
+        is_next = 0 < fork.survivor.pid - ended <= _NEARBY_PIDS
+        return is_next or ended in (fork.group, fork.session) or self._groups.get(ended) == fork.group
+
+    def _search(self, ended: Collection[int], frame: Frame, now: float) -> tuple[_Fork, ...]:
         searched_at, searched_for = self._searched
         if now - searched_at >= _SEARCH_PERIOD_S or not searched_for.issuperset(ended):
             everyone = frozenset(each.pid for each in frame.processes if each.gpus and not each.rss_bytes)
@@ -112,6 +130,12 @@ class Leftovers:
         return self._survivors
 
 
+def _group_of(pid: int) -> int | None:
+    with suppress(OSError):
+        return os.getpgid(pid)
+    return None
+
+
 def _is_gone(pid: int) -> bool:
     return procfs.fate(pid, None) is procfs.Fate.GONE
 
@@ -120,7 +144,7 @@ def _sees_every_process() -> bool:
     return procfs.in_host_namespace(unknown=False) and not os.path.exists("/dev/dxg")
 
 
-def _survivors(ended: Collection[int], listed: Collection[int]) -> Iterator[Survivor]:
+def _survivors(ended: Collection[int], listed: Collection[int]) -> Iterator[_Fork]:
     """Forks that have CUDA from a parent which is no longer there."""
     try:
         pids = sorted(int(name) for name in os.listdir(procfs.ROOT) if name.isdecimal())
@@ -137,4 +161,4 @@ def _survivors(ended: Collection[int], listed: Collection[int]) -> Iterator[Surv
         # A daemon forks too, and then leads a session. A worker stays in its job's.
         is_daemon = int(fields[3]) == pid or name.startswith(("nvidia-", "nv-"))
         if is_bare_fork and not is_daemon and procfs.uses_gpu(pid) and not procfs.uses_gpu(int(fields[1])):
-            yield Survivor(pid, name)
+            yield _Fork(Survivor(pid, name), int(fields[2]), int(fields[3]))
