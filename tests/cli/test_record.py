@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import resource
 import signal
 import subprocess
@@ -14,6 +15,8 @@ from support.commands import GIB, MIB, TUIWATCH, eventually, tuiwatch
 from support.frames import NOW, frame, process
 from support.recordings import record
 from support.terminal import Terminal
+from tuiwatch.model.job import Job, Pace
+from tuiwatch.model.recording import Header
 
 TORCHRUN = [Path(TUIWATCH).with_name("torchrun"), "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
 RANKS = """
@@ -148,3 +151,35 @@ def test_names_stay_text_in_markdown_and_in_a_spreadsheet(tmp_path):
 def test_bad_input_is_named(tmp_path, arguments, said):
     result = tuiwatch(*arguments.split(), cwd=tmp_path)
     assert result.returncode == 2 and said in result.stderr
+
+
+def test_a_signal_to_the_group_comes_once_and_a_child_outlives_the_job(tmp_path, spawn):
+    source = """
+import signal, subprocess, time
+caught = []
+signal.signal(signal.SIGTERM, lambda *_: caught.append(1))
+print("x 1.2k", flush=True)
+while not caught:
+    time.sleep(0.01)
+time.sleep(0.5)
+subprocess.Popen("sleep 2; echo late", shell=True)
+print(len(caught))
+"""
+    command = [TUIWATCH, "run", "--record", tmp_path, "--metric", r"x=x (\S+)", sys.executable, "-c", source]
+    job = spawn(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True)
+    job.stdout.readline()
+    os.killpg(job.pid, signal.SIGTERM)
+    assert job.stdout.read() == "1\nlate\n" and "'1.2k', which is not a plain number" in job.stderr.read()
+
+
+def test_reruns_and_double_recordings_do_not_add_up_and_a_failed_run_fails_the_gate(tmp_path):
+    def run(name, start, **last):
+        state = Job(1, start, start + 9, step=9, pace=Pace(start, 0.1, 50.0))
+        record(
+            tmp_path / name, [frame(processes=[process(job=state)], time=start + 9, **last)], Header("a", ("train",))
+        )
+
+    run("once", NOW), run("twice", NOW), run("twice", NOW), run("twice", NOW + 99), run("failed", NOW, exit_status=1)
+    assert (report(tmp_path / "twice")["samples_per_s"], len(report(tmp_path / "twice")["ranks"])) == (50, 2)
+    gate = tuiwatch("compare", "once", "twice", "failed", "--fail-over=5%", cwd=tmp_path)
+    assert (gate.returncode, gate.stderr) == (1, "tuiwatch: failed: Failed is 1, and was 0 in once.\n")

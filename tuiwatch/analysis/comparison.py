@@ -19,7 +19,7 @@ class Figure:
     values: tuple[float | None, ...]
     decimals: int | None = None
     """None for a number that is shown as it was printed."""
-    worse: Literal["higher", "lower"] | None = None
+    worse: Literal["higher", "lower", "any"] | None = None
     """Set for those that the gate checks."""
     least: tuple[float | None, ...] = ()
     """The low end, if each value is the top of a range."""
@@ -61,6 +61,7 @@ def compare_runs(runs: Sequence[Summary]) -> list[Figure]:
         *(Figure(name, tuple(run.metrics.get(name) for run in runs)) for name in metrics),
         Figure("Utilisation, %", each(lambda run: run.utilization_percent), 0),
         Figure("Energy, Wh", each(lambda run: run.energy_j and run.energy_j / 3600), 2),
+        Figure("Failed", each(lambda run: int(run.failed)), 0, "any"),
         Figure("OOMs", each(lambda run: run.ooms), 0),
         Figure("Findings", each(lambda run: len(run.findings)), 0),
     ]
@@ -77,6 +78,8 @@ def compare_logs(logs: Sequence[Log]) -> list[Figure]:
         figures.append(
             Figure(f"{lead}mean busbw, GB/s", tuple(each.avg_busbw if each else None for each in tables), None, "lower")
         )
+        wrong = tuple(_wrong_values(each) if each else None for each in tables)
+        figures += [Figure(f"{lead}wrong values", wrong, 0, "any")] if any(wrong) else []
         by_size = [
             {(row.size_bytes, row.dtype): row.out_of_place.busbw for row in each.rows} if each else {}
             for each in tables
@@ -90,7 +93,10 @@ def regressions(figures: Sequence[Figure], names: Sequence[str], limit_percent: 
     for figure in figures:
         for place in range(1, len(names)) if figure.worse else ():
             change = figure.change_percent(place)
-            if change is not None and (change if figure.worse == "higher" else -change) > limit_percent:
+            if figure.worse == "any":
+                if figure.values[place] and not figure.values[0]:
+                    yield f"{names[place]}: {figure.name} is {figure.values[place]:g}, and was 0 in {names[0]}"
+            elif change is not None and (change if figure.worse == "higher" else -change) > limit_percent:
                 way = "rose" if change > 0 else "fell"
                 yield f"{names[place]}: {figure.name} {way} by {abs(change):.1f}%, which is over {limit_percent:g}%"
             elif figure.values[0] and figure.values[place] is None and figure.worse == "lower":
@@ -99,10 +105,14 @@ def regressions(figures: Sequence[Figure], names: Sequence[str], limit_percent: 
 
 def unchecked(figures: Sequence[Figure], names: Sequence[str]) -> list[str]:
     """The runs that share no gated figure with the baseline."""
-    gated = [figure for figure in figures if figure.worse]
+    gated = [figure for figure in figures if figure.worse in ("higher", "lower")]
     return [
         name for place, name in enumerate(names) if place and all(each.change_percent(place) is None for each in gated)
     ]
+
+
+def _wrong_values(table: Collective) -> int:
+    return sum(int(half.wrong or 0) for row in table.rows for half in (row.out_of_place, row.in_place) if half)
 
 
 def _mib(size_bytes: int | None) -> float | None:

@@ -1,11 +1,12 @@
 """Sums up a recorded run from its digests, reading only the few frames that it needs."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Protocol
 
 from tuiwatch.analysis.findings import Finding, findings
-from tuiwatch.analysis.summary import Rank, Summary, state_of
+from tuiwatch.analysis.summary import Rank, Summary, extremes, state_of
 from tuiwatch.model.frame import Frame
 from tuiwatch.model.job import Job
 from tuiwatch.model.recording import Digest, Header, Moment, ProcessDigest
@@ -29,13 +30,19 @@ def summarise(nodes: Iterable[Recorded]) -> Summary:
     spans: list[float] = []
     busy_s = occupied_s = 0.0
     energy_j, label = None, None
+    exit_statuses: list[int] = []
+    covered: dict[str, list[tuple[float, float]]] = {}
     for node in nodes:
         processes: dict[tuple[int, float | None], ProcessDigest] = {}
         moments: dict[tuple[str | None, int | None], Moment] = {}
-        last = None
+        last, first_time = None, math.inf
+        earlier = covered.setdefault(node.header.host, [])
         for last in node.digests():
             spans = [min([last.start, *spans]), max([last.end, *spans])]
-            for gpu in last.gpus:
+            first_time = min(first_time, last.start)
+            # Two recorders on one host see the same GPUs.
+            is_counted = any(start < (last.start + last.end) / 2 < end for start, end in earlier)
+            for gpu in () if is_counted else last.gpus:
                 busy_s, occupied_s = busy_s + gpu.utilization_seconds, occupied_s + gpu.occupied_seconds
                 energy_j = energy_j if gpu.energy_j is None else (energy_j or 0) + gpu.energy_j
             for process in last.processes:
@@ -44,8 +51,13 @@ def summarise(nodes: Iterable[Recorded]) -> Summary:
         own = list(_ranks(node, processes.values(), last.end if last else 0))
         ranks += own
         found += _findings(node, own, list(moments.values())[:_MOST_FINDINGS_A_NODE])
-        metrics += [last] if last else []
+        if last:
+            metrics.append(last)
+            earlier.append((first_time, last.end))
+            final = node.frame_at(last.end) if node.header.command else None
+            exit_statuses += [final.exit_status] if final and final.exit_status is not None else []
         label = label or node.header.label
+    ranks = _once_each(ranks)
     ranks.sort(key=lambda rank: (rank.job.rank is None, rank.job.rank, rank.job.host, rank.job.started, rank.job.pid))
     return Summary(
         tuple(ranks),
@@ -58,9 +70,20 @@ def summarise(nodes: Iterable[Recorded]) -> Summary:
         end=max(spans, default=None),
         utilization_percent=100 * busy_s / occupied_s if occupied_s > 0 else None,
         energy_j=energy_j,
-        recorded_findings=tuple(found),
+        recorded_findings=tuple(dict.fromkeys(found)),
+        exit_status=max(exit_statuses, key=abs, default=None),
         label=label,
     )
+
+
+def _once_each(ranks: Iterable[Rank]) -> list[Rank]:
+    """A process may be in two files, as when a job and its node were both recorded."""
+    found: dict[tuple[str, int, float], Rank] = {}
+    for rank in sorted(ranks, key=lambda rank: rank.job.time):
+        key = rank.job.host, rank.job.pid, rank.job.started
+        peak_bytes = extremes([rank.peak_used_bytes, found[key].peak_used_bytes if key in found else None])[1]
+        found[key] = replace(rank, peak_used_bytes=peak_bytes)
+    return list(found.values())
 
 
 def _merge(processes: dict[tuple[int, float | None], ProcessDigest], process: ProcessDigest) -> None:

@@ -60,11 +60,18 @@ class Summary:
     energy_j: float | None = None
     recorded_findings: tuple[Finding, ...] | None = None
     label: str | None = None
+    exit_status: int | None = None
 
     @property
     def samples_per_s(self) -> float | None:
-        rates = [rank.samples_per_s for rank in self.ranks if rank.samples_per_s is not None]
-        return sum(rates) if rates else None
+        """Of the ranks that ran together last: a rerun or a restart does not add to it."""
+        rated = [rank for rank in self.ranks if rank.samples_per_s is not None]
+        last_start = max((rank.job.started for rank in rated), default=0.0)
+        return sum(rank.samples_per_s or 0 for rank in rated if rank.job.time >= last_start) or None
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.exit_status) or any(rank.state in ("failed", "killed") for rank in self.ranks)
 
     @property
     def step_s(self) -> float | None:

@@ -15,6 +15,7 @@ from tuiwatch.cli.launching import Launch, become
 from tuiwatch.cli.progress import Progress
 from tuiwatch.cli.recorder import Recorder
 from tuiwatch.cli.tap import Metric, Tap
+from tuiwatch.cli.witness import Witness
 from tuiwatch.collect import join, procfs
 from tuiwatch.collect.collector import Collector
 from tuiwatch.masking import mask_command
@@ -25,7 +26,6 @@ from tuiwatch.recording.last_states import read_last_states
 # The driver keeps no peak, so it is asked more often than frames are kept.
 _LOOK_S, _KEEP_S = 0.2, 1.0
 _LAST_FRAME_WAIT_S = 5.0
-_FROM_THE_TERMINAL = 0x80
 _PASSED_ON = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
 
 
@@ -33,7 +33,7 @@ def run_recorded(launch: Launch, directory: str, metrics: Sequence[Metric]) -> i
     recorder, tap = Recorder(directory, Header(os.uname().nodename, mask_command(launch.argv))), Tap(metrics)
     awaited = _PASSED_ON | {signal.SIGCHLD, signal.SIGWINCH}
     mask, on_child = signal.pthread_sigmask(signal.SIG_BLOCK, awaited), signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    began = time.time()
+    began, witness = time.time(), Witness(_PASSED_ON)
     if (child := os.fork()) == 0:
         try:
             signal.signal(signal.SIGCHLD, on_child)
@@ -53,18 +53,17 @@ def run_recorded(launch: Launch, directory: str, metrics: Sequence[Metric]) -> i
         caught = signal.sigwaitinfo(awaited)
         if caught.si_signo == signal.SIGWINCH:
             tap.resize()
-        # The terminal signals the job by itself, unless we lead its session.
-        elif caught.si_signo in _PASSED_ON and (caught.si_code != _FROM_THE_TERMINAL or _is_only_ours(caught.si_signo)):
+        elif caught.si_signo in _PASSED_ON and not (witness.saw(caught.si_signo) and os.getpgid(child) == os.getpgrp()):
             os.kill(child, caught.si_signo)
+    witness.close()
     tap.finish()
-    follower.finish()
-    for name in (name for name, _ in metrics if name not in tap.values):
+    status = os.waitstatus_to_exitcode(ended[1])
+    follower.finish(status)
+    for name, text in tap.doubts.items():
+        Progress().say(f"tuiwatch: --metric {name} took {text!r}, which is not a plain number, and left it out.")
+    for name in (name for name, _ in metrics if name not in tap.values and name not in tap.doubts):
         Progress().say(f"tuiwatch: no line of the job's output gave a number for --metric {name}.")
-    return _end_as(os.waitstatus_to_exitcode(ended[1]))
-
-
-def _is_only_ours(number: int) -> bool:
-    return number == signal.SIGHUP and os.getsid(0) == os.getpid()
+    return _end_as(status)
 
 
 def _end_as(status: int) -> int:
@@ -84,10 +83,12 @@ class _Follower(threading.Thread):
         super().__init__(name="tuiwatch-recorder", daemon=True)
         self._recorder, self._tap, self._child, self._launch, self._began = recorder, tap, child, launch, began
         self._ended = threading.Event()
+        self._exit_status: int | None = None
         self._ours: dict[int, bool] = {}
         self._highs: dict[int, int] = {}
 
-    def finish(self) -> None:
+    def finish(self, exit_status: int) -> None:
+        self._exit_status = exit_status
         self._ended.set()
         self.join(_LAST_FRAME_WAIT_S)
         self._recorder.close()
@@ -132,4 +133,4 @@ class _Follower(threading.Thread):
                 if job.launch and job.launch == self._launch and not (job.pid in rows and rows[job.pid].job):
                     joined = join.join(job, (), join.indices_by_uuid(frame.gpus), None)
                     rows[job.pid] = Process(job.pid, command=job.command, rank=job.rank, job=joined)
-        return replace(frame, processes=tuple(rows.values()))
+        return replace(frame, processes=tuple(rows.values()), exit_status=self._exit_status)

@@ -5,6 +5,7 @@ import math
 import os
 import re
 import select
+import subprocess
 import termios
 import threading
 import time
@@ -13,6 +14,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 _NUMBER = re.compile(r"[-+]?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:[eE][-+]?\d+)?")
+# What makes 1.2k, 1:23 or 3,5 another number than their first digits.
+_GOES_ON = re.compile(r"[kKMG]\b|[:,.]\d")
 _ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _LONGEST_LINE_BYTES = 1 << 14
 _LAST_OUTPUT_S = 1.0
@@ -26,6 +29,7 @@ class Tap:
     def __init__(self, metrics: Sequence[Metric]) -> None:
         self._metrics = metrics
         self.values: Mapping[str, float] = {}
+        self.doubts: dict[str, str] = {}
         self._channels: dict[int, tuple[int, int]] = {}
         self._threads: list[threading.Thread] = []
         self._lock = threading.Lock()
@@ -75,6 +79,11 @@ class Tap:
                 *lines, partial = re.split(rb"[\r\n]", partial[-_LONGEST_LINE_BYTES:] + data)
                 for line in lines:
                     self._take(line)
+            else:
+                # A child of the job's still has the channel, and would die of its closing.
+                subprocess.Popen(
+                    ["cat"], stdin=source, stdout=target, stderr=subprocess.DEVNULL, start_new_session=True
+                )
         self._take(partial)
         os.close(source)
 
@@ -83,9 +92,16 @@ class Tap:
         for name, pattern in self._metrics:
             match = pattern.search(text)
             taken = match and next((group for group in match.groups() if group is not None), match[0])
-            if taken and (number := _NUMBER.search(taken)) and abs(value := float(number[0].replace(",", ""))) < 1e18:
-                with self._lock:
+            if not taken:
+                continue
+            number = _NUMBER.search(taken)
+            value = float(number[0].replace(",", "")) if number else math.inf
+            with self._lock:
+                if number and abs(value) < 1e18 and not _GOES_ON.match(taken, number.end()):
                     self.values = {**self.values, name: value}
+                else:
+                    self.values = {other: each for other, each in self.values.items() if other != name}
+                    self.doubts[name] = taken[:40]
 
 
 def _write_all(target: int, data: bytes) -> None:

@@ -84,6 +84,8 @@ class Frame:
     """Why a figure is missing or doubtful, a sentence each."""
     metrics: Mapping[str, float] = field(default_factory=dict)
     """The latest of each number that `run --metric` has taken from the job's output."""
+    exit_status: int | None = None
+    """In the last frame of a recorded job. Below 0, the signal that ended it."""
 
     def gpu(self, index: int | None) -> Gpu | None:
         return next((gpu for gpu in self.gpus if gpu.index == index), None)

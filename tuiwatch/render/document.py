@@ -118,7 +118,7 @@ def report_document(summary: Summary) -> Document:
         "ranks": [_rank(rank) for rank in summary.ranks],
         **{name: span(name) for name in ("peak_used_bytes", "peak_allocated_bytes")},
         "samples_per_s": summary.samples_per_s,
-        **fields(summary, "start end first_step_s step_s utilization_percent energy_j ooms label"),
+        **fields(summary, "start end first_step_s step_s utilization_percent energy_j ooms label exit_status"),
         "metrics": dict(summary.metrics),
         "findings": [finding_document(finding) for finding in summary.findings],
     }

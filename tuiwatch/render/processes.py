@@ -152,7 +152,7 @@ def job_facts(job: Job) -> list[Row]:
         rates = (("samples/s", pace.samples_per_s), ("tokens/s", pace.tokens_per_s))
         shown.append(("step time", None if pace.step_s is None else duration(pace.step_s)))
         shown += [(label, f"{rate:,.1f}") for label, rate in rates if rate is not None]
-        shown.append(("first step after", duration(pace.first_step_time - job.started)))
+        shown.append(("hook to first step", duration(pace.first_step_time - job.started)))
     shown.append(("torch", job.torch_version))
     return [labelled(label, value) for label, value in shown if value is not None]
 

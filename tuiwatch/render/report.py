@@ -56,6 +56,7 @@ def _run(summary: Summary, width: int) -> list[Row]:
         "utilisation": known(summary.utilization_percent, "%"),
         "energy": UNKNOWN if summary.energy_j is None else f"{summary.energy_j / 3600:,.2f} Wh",
         "OOMs": summary.ooms,
+        "exit status": summary.exit_status,
     }
     rows += flow([labelled(name, value) for name, value in facts.items() if value is not None], width)
     rows += flow([labelled(clean(name), f"{value:.15g}") for name, value in summary.metrics.items()], width)
