@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from tuiwatch import ranks
 from tuiwatch.collect import owners
 from tuiwatch.model.frame import Owner
 from tuiwatch.wire.codec import dumps
@@ -51,7 +52,7 @@ def test_a_container_is_named_unless_the_name_repeats_its_id(hostname, name):
     ],
 )
 def test_a_rank_comes_from_the_launchers_variable(variables, rank):
-    assert owners.rank(variables) == rank
+    assert ranks.rank_of(variables) == rank
 
 
 def test_the_environment_gives_the_slurm_job_and_rank_and_nothing_else(node, watch, script):

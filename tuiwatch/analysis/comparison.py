@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from tuiwatch.analysis.summary import Summary, extremes
+from tuiwatch.analysis.jobs import extremes
+from tuiwatch.analysis.summary import Summary
 from tuiwatch.model.collectives import Collective
 from tuiwatch.units import MIB, size
 

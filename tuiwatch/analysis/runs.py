@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import Protocol
 
 from tuiwatch.analysis.findings import Finding, findings
-from tuiwatch.analysis.summary import Rank, Summary, extremes, state_of
+from tuiwatch.analysis.jobs import extremes
+from tuiwatch.analysis.summary import Rank, Summary, state_of
 from tuiwatch.model.frame import Frame
 from tuiwatch.model.job import Job
 from tuiwatch.model.recording import Digest, Header, Moment, ProcessDigest

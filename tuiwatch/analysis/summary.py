@@ -1,6 +1,6 @@
 """One run, summed up over its ranks. It does not matter where they were read from."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -108,11 +108,6 @@ class Summary:
         if self.recorded_findings is not None:
             return list(self.recorded_findings)
         return [finding for rank in sorted(self.ranks, key=_blame) for finding in findings(rank.frame)]
-
-
-def extremes(values: Iterable[int | None]) -> tuple[int | None, int | None]:
-    known = [value for value in values if value is not None]
-    return min(known, default=None), max(known, default=None)
 
 
 def _blame(rank: Rank) -> tuple[int, float]:

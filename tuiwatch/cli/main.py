@@ -27,6 +27,7 @@ COMMANDS = {
     "demo": "try tuiwatch on a bundled recording, with no GPU",
     "report": "sum up a recording, an nccl-tests log, or the latest job",
     "compare": "set runs or logs side by side, or gate CI on them",
+    "export": "serve Prometheus metrics",
 }
 
 

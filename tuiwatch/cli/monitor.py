@@ -60,10 +60,12 @@ def _watch(
     selection: Selection, interval_s: float, passing: Callable[[Frame], Frame], *, ascii_only: bool, readonly: bool
 ) -> int:
     from tuiwatch.analysis.digest import Digester
+    from tuiwatch.analysis.jobs import alone
     from tuiwatch.collect.collector import Collector
     from tuiwatch.collect.inspection import FamilyReader, Identities, read_environment
     from tuiwatch.collect.signals import send_signal
     from tuiwatch.recording.rewind import Rewind
+    from tuiwatch.tui.cluster import ClusterController
     from tuiwatch.tui.controller import Actions, Controller
     from tuiwatch.tui.monitor import run_monitor
 
@@ -88,7 +90,8 @@ def _watch(
             send_signal=None if readonly else partial(send_signal, identities),
         )
         controller = Controller(actions, ascii_only=ascii_only, readonly=readonly, rewind=Rewind(Digester))
-        return run_monitor(controller, sample, interval_s, colour=stdout_takes_colour())
+        screens = ClusterController(lambda: controller, save_snapshot, ascii_only=ascii_only, local=True)
+        return run_monitor(screens, lambda: alone(sample()), interval_s, colour=stdout_takes_colour())
 
 
 def save_snapshot(text: str) -> str:

@@ -133,7 +133,13 @@ class Collector:
             row = replace(row, command=hook.job.command)
         job = join.join(hook.job, row.gpus, indices, facts.visible_devices)
         rank = row.rank if job.rank is None else job.rank
-        return replace(row, job=join.placed_as(job, old.job) if job.ending else job, hook_error=hook.error, rank=rank)
+        return replace(
+            row,
+            job=join.placed_as(job, old.job) if job.ending else job,
+            hook_error=hook.error,
+            rank=rank,
+            group=job.group or row.group,
+        )
 
     def _row(self, facts: Facts, uses: tuple[GpuUse, ...], foreign: bool) -> Process:
         """The earlier row itself if nothing has changed, which saves building it and lets drawing skip it."""
@@ -143,10 +149,10 @@ class Collector:
             old is not None
             and not (old.job or old.hook_error)
             and values == (old.user, old.command, old.gpus, old.cpu_percent, old.rss_bytes, old.started)
-            and (facts.owner, facts.rank, foreign) == (old.owner, old.rank, old.foreign)
+            and (facts.owner, facts.rank, facts.group, foreign) == (old.owner, old.rank, old.group, old.foreign)
         ):
             return old
-        return Process(facts.pid, *values, owner=facts.owner, rank=facts.rank, foreign=foreign)
+        return Process(facts.pid, *values, owner=facts.owner, rank=facts.rank, group=facts.group, foreign=foreign)
 
 
 def _claims(hooked: Mapping[int, Hooked], table: Mapping[int, Facts], indices: Mapping[str, int]) -> dict[int, Claim]:

@@ -1,12 +1,11 @@
-"""What a process runs under, and its rank, from its cgroup and its environment."""
+"""What a process runs under, from its cgroup and its environment."""
 
 import re
 from collections.abc import Mapping
 
 from tuiwatch.model.frame import Owner
 
-_RANKS = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
-VARIABLES = ("HOSTNAME", "SLURM_JOB_ID", "SLURM_JOB_NAME", "SLURM_NTASKS", "SLURM_PROCID", *_RANKS)
+VARIABLES = ("HOSTNAME", "SLURM_JOB_ID", "SLURM_JOB_NAME")
 
 _SLURM = re.compile(r"/(?:slurm(?:_[^/\n]+)?/uid_\d+|[^/\n]*slurmstepd\.scope)/job_(\d+)(?:/|$)", re.MULTILINE)
 _SLURM_UNIQUE_ID = re.compile(r"slurmstepd\.scope/(s[0-9A-Z]{13})(?:/|$)", re.MULTILINE)
@@ -30,12 +29,6 @@ def owner(cgroup: str, variables: Mapping[str, str]) -> Owner | None:
         # Unless it is given one, a container's host name only repeats its ID.
         return Owner("container", container[:_SHORT_ID], None if container.startswith(name) else name, runtime)
     return None
-
-
-def rank(variables: Mapping[str, str]) -> int | None:
-    several_tasks = (_number(variables.get("SLURM_NTASKS", "")) or 0) > 1
-    numbers = (_number(variables.get(name, "")) for name in ((*_RANKS, "SLURM_PROCID") if several_tasks else _RANKS))
-    return next((number for number in numbers if number is not None), None)
 
 
 def _slurm_job(cgroup: str, variables: Mapping[str, str]) -> Owner | None:

@@ -7,10 +7,12 @@ from collections.abc import Collection, Hashable, Mapping
 from functools import lru_cache, partial
 from operator import attrgetter
 
+from tuiwatch import ranks
 from tuiwatch.collect import owners, private, procfs
 from tuiwatch.collect.poller import Poller, Task
 from tuiwatch.masking import mask_command
 from tuiwatch.model.frame import Owner
+from tuiwatch.model.job import Group
 
 # With more processes than this, they take turns.
 _READS_PER_SAMPLE = 96
@@ -20,7 +22,7 @@ _SHORTEST_SPAN_S = 0.2
 _REREAD_S = (2.0, 30.0)
 _FIRST_WAIT_S, _LATER_WAIT_S = 1.5, 0.3
 _RECHECK_S = 10.0
-_VARIABLES = ("CUDA_VISIBLE_DEVICES", "TUIWATCH_DIR", *owners.VARIABLES)
+_VARIABLES = ("CUDA_VISIBLE_DEVICES", "TUIWATCH_DIR", *owners.VARIABLES, *ranks.VARIABLES)
 
 
 class Facts:
@@ -38,6 +40,7 @@ class Facts:
         self.visible_devices: str | None = None
         self.owner: Owner | None = None
         self.rank: int | None = None
+        self.group: Group | None = None
         self.view: private.View | None = None
         self.environment_read = False
         self.uses_gpu: bool | None = False
@@ -71,7 +74,7 @@ class Facts:
         variables = procfs.variables(self.pid, _VARIABLES)
         self.visible_devices = variables.get("CUDA_VISIBLE_DEVICES")
         self.owner = owners.owner(procfs.read(f"{self.pid}/cgroup", 1 << 14).decode("utf-8", "replace"), variables)
-        self.rank = owners.rank(variables)
+        self.rank, self.group = ranks.rank_of(variables), ranks.group_of(variables)
         self.view = private.view_of(self.pid, variables.get("TUIWATCH_DIR"))
         self.environment_read = True
 

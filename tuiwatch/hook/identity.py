@@ -3,17 +3,16 @@
 import os
 import sys
 
+from tuiwatch import ranks
 from tuiwatch.masking import mask_command
+from tuiwatch.model.job import Group
 
-_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 
-
-def rank() -> int | None:
+def rank_and_group() -> tuple[int | None, Group | None]:
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
-        return int(distributed.get_rank())
-    given = (os.environ.get(name, "") for name in (*_RANK_VARIABLES, *(["SLURM_PROCID"] if _is_slurm_task() else [])))
-    return next((int(value) for value in given if value.isdecimal() and len(value) < 10), None)
+        return int(distributed.get_rank()), ranks.group_of(os.environ, int(distributed.get_world_size()))
+    return ranks.rank_of(os.environ), ranks.group_of(os.environ)
 
 
 def launch() -> str | None:
@@ -22,7 +21,7 @@ def launch() -> str | None:
         return f"slurm-{variables['SLURM_JOB_ID']}-{variables['SLURM_STEP_ID']}"
     if "TUIWATCH_LAUNCH" in variables:
         return variables["TUIWATCH_LAUNCH"]
-    has_siblings = any(name in variables for name in _RANK_VARIABLES) or ("__mp_main__" in sys.modules and _is_child())
+    has_siblings = ranks.rank_of(variables) is not None or ("__mp_main__" in sys.modules and _is_child())
     return f"{os.uname().nodename}-{os.getppid()}-{variables.get('TORCHELASTIC_RUN_ID', '')}" if has_siblings else None
 
 

@@ -17,7 +17,7 @@ from tuiwatch.hook.probe import Gate, Probe
 from tuiwatch.hook.progress import Progress
 from tuiwatch.hook.source import users_place
 from tuiwatch.hook.stages import Stages
-from tuiwatch.model.job import Allocator, Event, Job, TrialReadings
+from tuiwatch.model.job import Allocator, Event, Group, Job, TrialReadings
 
 _QUIET_S = 1.0
 
@@ -37,6 +37,7 @@ class State:
         self._counters = Counters(self.cuda)
         self._outside_bytes: dict[str, int] = {}
         self._rank: int | None = None
+        self._group: Group | None = None
         self._job = Job(os.getpid(), time.time(), 0.0, str(torch.__version__), host=os.uname().nodename)
 
     def is_quiet(self) -> bool:
@@ -57,7 +58,8 @@ class State:
         if not self._job.command:
             self._job = replace(self._job, command=identity.command(), launch=identity.launch())
         # A rank outlives its process group.
-        self._rank = self._rank if (rank := identity.rank()) is None else rank
+        rank, group = identity.rank_and_group()
+        self._rank, self._group = self._rank if rank is None else rank, group or self._group
         with self.ledger.lock:
             devices, stages, events = self.devices(), self.stages.rows(), self.journal.events
             stage, step = self.stages.current, self.progress.step
@@ -65,6 +67,7 @@ class State:
             self._job,
             time=round(time.time(), 2),
             rank=self._rank,
+            group=self._group,
             stage=stage,
             step=step,
             devices=devices,

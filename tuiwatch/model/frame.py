@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from tuiwatch.model.gpu import Driver, Gpu
-from tuiwatch.model.job import Job
+from tuiwatch.model.job import Group, Job
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +44,7 @@ class Process:
     owner: Owner | None = None
     rank: int | None = None
     """From its hook, or else from its environment."""
+    group: Group | None = None
     foreign: bool = False
     """The PID is another namespace's. Here it may name an unrelated process, so it is never read or signalled."""
     guessed: bool = False

@@ -173,6 +173,16 @@ class TrialReadings:
 
 
 @dataclass(frozen=True, slots=True)
+class Group:
+    """What the ranks of one distributed job have in common."""
+
+    key: str
+    size: int
+    one_host: bool = False
+    """The key may then be another job's too, on another host."""
+
+
+@dataclass(frozen=True, slots=True)
 class Job:
     pid: int
     """As the job sees it, which in a container is not the host's."""
@@ -198,6 +208,7 @@ class Job:
     stall: Stall | None = None
     eval_with_grad: EvalWithGrad | None = None
     ending: Ending | None = None
+    group: Group | None = None
     trial: TrialReadings | None = None
     hook_fault: str | None = None
     """What turned the hook off, after which nothing is known."""

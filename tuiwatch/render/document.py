@@ -4,8 +4,9 @@ from typing import Any
 
 from tuiwatch.analysis.breakdown import breakdown
 from tuiwatch.analysis.findings import Finding, findings
+from tuiwatch.analysis.jobs import Distributed, alone, distributed_jobs, extremes
 from tuiwatch.analysis.ooms import oom_advice, outcome
-from tuiwatch.analysis.summary import Rank, Summary, extremes
+from tuiwatch.analysis.summary import Rank, Summary
 from tuiwatch.analysis.users import UserTotal, user_totals
 from tuiwatch.model.frame import Frame, Process
 from tuiwatch.model.gpu import Gpu
@@ -30,6 +31,7 @@ def snapshot_document(frame: Frame) -> Document:
         "gpus": [_gpu(gpu) for gpu in frame.gpus],
         "processes": [_process(process) for process in frame.processes],
         "users": [_user(total) for total in user_totals(frame)],
+        "jobs": [distributed_document(job) for job in distributed_jobs(alone(frame))],
         "findings": [finding_document(finding) for finding in findings(frame)],
         "notes": list(frame.notes),
     }
@@ -102,6 +104,19 @@ def event_document(job: Job, event: Event) -> Document:
             "advice": oom_advice(job, event),
         }
     return document
+
+
+def distributed_document(job: Distributed) -> Document:
+    ranks = [
+        {"rank": each.rank, "target": each.node.target, "pid": each.process.pid, "used_bytes": each.memory_bytes}
+        for each in job.members
+    ]
+    return {
+        **fields(job, "world_size hosts step samples_per_s"),
+        "used_bytes": dict(zip(("min", "max"), job.memory_bytes, strict=True)),
+        "worst_rank": job.worst.rank,
+        "ranks": ranks,
+    }
 
 
 def finding_document(finding: Finding) -> Document:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tuiwatch.analysis.findings import Finding
 from tuiwatch.render.text import BLANK, Row, clean, fit, row, row_width, rule, spread, wrap
 
-_GRAVE = ("gpu-lost", "xid", "ecc", "oom", "stalled")
+_GRAVE = ("gpu-lost", "xid", "ecc", "oom", "rank-behind", "stalled")
 
 
 def _style(finding: Finding) -> str:

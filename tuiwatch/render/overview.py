@@ -4,12 +4,14 @@ from collections.abc import Sequence
 
 from tuiwatch.analysis.findings import findings
 from tuiwatch.analysis.history import History
+from tuiwatch.analysis.jobs import alone, distributed_jobs
 from tuiwatch.analysis.users import user_totals
 from tuiwatch.model.frame import Frame, Process
 from tuiwatch.model.gpu import Gpu
 from tuiwatch.render.breakdown import breakdown_pane, breakdown_rows
 from tuiwatch.render.findings import findings_foot
 from tuiwatch.render.gpus import gpu_pane, gpu_table
+from tuiwatch.render.jobs import jobs_table
 from tuiwatch.render.layers import layers_pane
 from tuiwatch.render.memory import counters_table, memory_pane
 from tuiwatch.render.notices import driver_notice, notices
@@ -29,6 +31,9 @@ def overview(frame: Frame, history: History, view: View, width: int, height: int
     foot = notices(frame, width, most=max(1, height // 8)) if height >= 8 else []
     pid = chosen.pid if isinstance(chosen, Process) else None
     foot = findings_foot(findings(frame), pid, width, height // 7) + foot
+    if height >= 16 and (jobs := distributed_jobs(alone(frame))):
+        table = jobs_table(jobs[: height // 10], width)
+        foot = [rule("Distributed jobs", width, row(("r opens the ranks", "dim"))), *table, *foot]
     height -= len(foot)
     wide = width >= _WIDE and isinstance(chosen, Process)
     left_width = max(80, (width - BESIDE_GAP) * 11 // 20) if wide else width
@@ -80,12 +85,12 @@ def _share(height: int, *claims: tuple[int, int]) -> list[int]:
     return given
 
 
-def _window(total: int, cursor: int, room: int) -> int:
+def window_start(total: int, cursor: int, room: int) -> int:
     """Where a list starts. It turns by pages, so that most moves repaint two lines."""
     return max(0, min(cursor // max(1, room) * room, total - room))
 
 
-def _cursor(spans: Row, on: bool, width: int) -> Row:
+def cursor_row(spans: Row, on: bool, width: int) -> Row:
     return restyle(fit(row("▸", *spans), width), "reverse") if on else row(" ", *spans)
 
 
@@ -105,7 +110,7 @@ def _gpu_list(
     if len(rows) < height:
         return [row(" ", *heading), *rows]
     room = max(1, height - 2)
-    start = _window(len(rows), cursor, room)
+    start = window_start(len(rows), cursor, room)
     more = row((f"  … {len(frame.gpus)} GPUs in all: Tab, then ↑↓", "dim"))
     return [row(" ", *heading), *rows[start : start + room], more][:height]
 
@@ -115,7 +120,7 @@ def _process_list(
 ) -> list[Row]:
     room = max(0, height - 2)
     cursor = next((place for place, process in enumerate(processes) if process is chosen), 0)
-    start = _window(len(processes), cursor, room)
+    start = window_start(len(processes), cursor, room)
     shown = processes[start : start + room]
     place = f"{start + 1}-{start + len(shown)} of {len(processes)}, " if len(shown) < len(processes) else ""
     place = f"{len(view.tagged)} tagged, {place}" if view.tagged else place
@@ -130,7 +135,7 @@ def _process_list(
         heading = row("  ", *heading)
         marks = [("● " if is_tagged(process, view) else "  ", "bold yellow") for process in shown]
         rows = [row(mark, *spans) for mark, spans in zip(marks, rows, strict=True)]
-    lines = [_cursor(spans, process is chosen, width) for process, spans in zip(shown, rows, strict=True)]
+    lines = [cursor_row(spans, process is chosen, width) for process, spans in zip(shown, rows, strict=True)]
     return [title, row(" ", *heading), *lines][:height]
 
 

@@ -24,6 +24,7 @@ KEYS = (
     ("Esc", "go back, or clear the filter, then the tags"),
     ("l", "layer map"),
     ("p", "the stage that peaks, OOMs and events"),
+    ("r", "distributed jobs and their ranks"),
     ("f", "all findings"),
     ("u", "each user's totals"),
     ("t", "the process tree around the GPU processes"),

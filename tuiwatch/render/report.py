@@ -2,7 +2,8 @@
 
 from tuiwatch import __version__
 from tuiwatch.analysis.history import History
-from tuiwatch.analysis.summary import Rank, Summary, extremes
+from tuiwatch.analysis.jobs import extremes
+from tuiwatch.analysis.summary import Rank, Summary
 from tuiwatch.render.breakdown import breakdown_pane
 from tuiwatch.render.findings import findings_pane
 from tuiwatch.render.layers import layer_map

@@ -3,10 +3,12 @@
 from tuiwatch import __version__
 from tuiwatch.analysis.findings import findings
 from tuiwatch.analysis.history import History
+from tuiwatch.analysis.jobs import alone, distributed_jobs
 from tuiwatch.analysis.users import user_totals
 from tuiwatch.model.frame import Frame
 from tuiwatch.render.findings import findings_pane
 from tuiwatch.render.gpus import details_table, driver_facts, gpu_facts, gpu_table, host_facts
+from tuiwatch.render.jobs import jobs_table
 from tuiwatch.render.notices import driver_notice, notices
 from tuiwatch.render.pages import process_page
 from tuiwatch.render.peaks import peaks_page
@@ -30,6 +32,8 @@ def snapshot_text(frame: Frame, history: History | None = None, width: int = 80,
     rows += process_table(processes, frame.time, width) if processes else [row("No process is using a GPU.")]
     if len(totals := user_totals(frame)) > 1 or any(total.processes > 1 for total in totals):
         rows += [BLANK, *users_pane(totals, width)]
+    if jobs := distributed_jobs(alone(frame)):
+        rows += [BLANK, rule("Distributed jobs", width), *jobs_table(jobs, width)]
     if found := findings(frame):
         rows += [BLANK, *findings_pane(found, width)]
     if said := notices(frame, width):

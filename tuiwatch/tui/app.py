@@ -12,11 +12,11 @@ from textual import events
 from textual.app import App, ComposeResult
 
 from tuiwatch.tui.canvas import Canvas
-from tuiwatch.tui.controller import Controller
 from tuiwatch.tui.driver import driver_for, write_to_driver
 from tuiwatch.tui.ending import Ending
 from tuiwatch.tui.keys import PASTE
 from tuiwatch.tui.sampler import Sampler
+from tuiwatch.tui.screenful import Screenful
 from tuiwatch.tui.terminal import Terminal
 
 
@@ -25,7 +25,7 @@ class MonitorApp(App[None], inherit_bindings=False):
     CSS = "Screen { overflow: hidden; }"
 
     def __init__(
-        self, controller: Controller, terminal: Terminal, sampler: Sampler, ending: Ending, *, colour: bool
+        self, controller: Screenful[Any], terminal: Terminal, sampler: Sampler[Any], ending: Ending, *, colour: bool
     ) -> None:
         driver = driver_for(terminal, on_drained=self._wake, on_hang_up=partial(ending.begin, signal.SIGHUP))
         super().__init__(driver_class=driver, ansi_color=True)

@@ -106,6 +106,21 @@ class Controller:
             self._page_rows = max(1, height - 3)
             return finish(exactly(rows, height), width, self._ascii_only)
 
+    @property
+    def takes_commands(self) -> bool:
+        """A letter is no part of a filter or of an answer now, and the screen shows the present."""
+        return not (self._view.typing or self._view.request or self._player)
+
+    @property
+    def is_at_rest(self) -> bool:
+        """Esc has nothing left to close or to clear."""
+        view = self._view
+        return self.takes_commands and view.page == "overview" and not (view.search or view.tagged)
+
+    def open(self, pid: int) -> None:
+        with self._lock:
+            self._view = replace(self._view, page="overview", pid=pid, gpu_index=None, device=None, search="")
+
     def _shown(self) -> tuple[Frame, History] | None:
         if self._player:
             return self._player.shown()

@@ -1,18 +1,19 @@
 """Runs the live monitor, from its first frame to the restored terminal."""
 
 import gc
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 
-from tuiwatch.tui.controller import Controller
 from tuiwatch.tui.ending import Ending
 from tuiwatch.tui.escapes import whole_screen
-from tuiwatch.tui.sampler import FrameSource, Sampler
+from tuiwatch.tui.sampler import Sampler, T
+from tuiwatch.tui.screenful import Screenful
 from tuiwatch.tui.terminal import Terminal
 
 _FIRST_FRAME_PATIENCE_S = 0.4
 
 
-def run_monitor(controller: Controller, source: FrameSource, interval_s: float, *, colour: bool = True) -> int:
+def run_monitor(controller: Screenful[T], source: Callable[[], T], interval_s: float, *, colour: bool = True) -> int:
     """Show the source's frames until the user quits, and return the exit status.
 
     An exception from the source is raised here, once the terminal is restored.

@@ -3,18 +3,17 @@
 import threading
 import time
 from collections.abc import Callable
+from typing import Generic, TypeVar
 
-from tuiwatch.model.frame import Frame
-
-FrameSource = Callable[[], Frame]
+T = TypeVar("T")
 
 _STOP_TIMEOUT_S = 0.1
 
 
-class Sampler:
+class Sampler(Generic[T]):
     """Hands every frame to `consume`. An exception from either ends the sampling, and is kept in `error`."""
 
-    def __init__(self, source: FrameSource, interval_s: float, consume: Callable[[Frame], None]) -> None:
+    def __init__(self, source: Callable[[], T], interval_s: float, consume: Callable[[T], None]) -> None:
         self.error: Exception | None = None
         self.notify: Callable[[], None] = lambda: None
         """Called on the sampler's thread after each frame, and after an error."""

@@ -7,6 +7,7 @@ from tuiwatch.analysis.findings.hardware import ecc, gpu_lost, throttled, xid
 from tuiwatch.analysis.findings.limits import fragmentation, near_cap, oom
 from tuiwatch.analysis.findings.loop import eval_with_grad, leak, stalled
 from tuiwatch.analysis.findings.placement import offloaded
+from tuiwatch.analysis.findings.ranks import on_one_host
 from tuiwatch.analysis.findings.sharing import idle_holder, orphaned_memory, stray_context
 from tuiwatch.model.frame import Frame
 
@@ -17,6 +18,7 @@ _MOST_SERIOUS_FIRST: tuple[Callable[[Frame], Iterable[Finding]], ...] = (
     xid,
     ecc,
     oom,
+    on_one_host,
     stalled,
     leak,
     near_cap,

@@ -1,0 +1,111 @@
+"""One rank of a distributed job is out of line with the others."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from statistics import median_low
+
+from tuiwatch.analysis.advice import where
+from tuiwatch.analysis.findings.finding import Finding
+from tuiwatch.analysis.jobs import Distributed, Member, alone, distributed_jobs
+from tuiwatch.model.frame import Frame
+from tuiwatch.model.job import Job
+from tuiwatch.units import MIB, size
+
+KINDS = ("rank-behind", "rank-imbalance")
+
+_MUCH_MORE = 1.25
+_LEAST_EXCESS_BYTES = 512 * MIB
+_SETTLED_S = 60
+_ORDER_OF_A_STEP = {"forward": 1, "backward": 2, "optimizer": 3}
+_MOST_A_JOB = 4
+
+
+def on_one_host(frame: Frame) -> Iterator[Finding]:
+    return rank_findings(distributed_jobs(alone(frame)))
+
+
+def rank_findings(jobs: Iterable[Distributed]) -> Iterator[Finding]:
+    for job in jobs:
+        # Nothing is known now of the ranks on a host that does not answer.
+        members = [member for member in job.members if member.node.error is None]
+        yield from list(_behind(members))[:_MOST_A_JOB]
+        yield from _imbalance([member for member in members if not member.has_ended])
+
+
+def _about(member: Member, kind: str, message: str, advice: str) -> Finding:
+    process = member.process
+    return Finding(
+        kind, process.pid, tuple(process.gpu_indices), f"Rank {member.rank} on {member.node.target} {message}.", advice
+    )
+
+
+def _behind(members: Sequence[Member]) -> Iterator[Finding]:
+    living = [
+        (each, job) for each in members if (job := each.process.job) and not job.ending and not each.process.hook_error
+    ]
+    if not living:
+        return
+    lead_step, stalled = max(job.step or 0 for _, job in living), [pair for pair in living if pair[1].stall]
+    gone = []
+    for member in members:
+        job = member.process.job
+        at = "" if job is None else f" at step {job.step}, {_stage(job)}"
+        if job and job.ending and (job.ending.error or job.ending.killed or stalled or (job.step or 0) < lead_step):
+            how = "was killed" if job.ending.killed else "failed" if job.ending.error else "ended"
+            advice = "Read its last state with tuiwatch report on that host, then restart the job."
+            gone.append(_about(member, "rank-behind", f"{how}{at}, while {_others(len(living))}", advice))
+        elif member.process.hook_error and not member.has_ended and (stalled or member.process.cpu_percent == 0):
+            advice = "See whether it is stopped or stuck in the kernel: ps -o stat,wchan."
+            gone.append(_about(member, "rank-behind", f"no longer answers{at}, while {_others(len(living))}", advice))
+    yield from gone
+    if gone or len(stalled) < max(2, len(living)):
+        return
+    for member, job in (late := _laggards(stalled)):
+        place = f", at {where(job.stall.place)}" if job.stall and job.stall.place else ""
+        message = f"has stopped at step {job.step}, {_stage(job)}{place}, while {_others(len(stalled) - len(late))}"
+        yield _about(member, "rank-behind", message, "Look at what that rank alone does there, such as loading data.")
+
+
+def _laggards(stalled: Sequence[tuple[Member, Job]]) -> list[tuple[Member, Job]]:
+    """Those that have come least far; if all are level, the few that wait somewhere else than the rest."""
+    positions = [(job.step or 0, _ORDER_OF_A_STEP.get(job.stage or "", 0)) for _, job in stalled]
+    if len(set(positions)) > 1:
+        return [pair for pair, position in zip(stalled, positions, strict=True) if position == min(positions)]
+    waits = [
+        bool(job.stall and job.stall.innermost and "/distributed/" in job.stall.innermost.file) for _, job in stalled
+    ]
+    if any(waits):
+        return [pair for pair, is_waiting in zip(stalled, waits, strict=True) if not is_waiting]
+    places = Counter(job.stall and job.stall.place for _, job in stalled)
+    return [pair for pair in stalled if 2 * places[pair[1].stall and pair[1].stall.place] < len(stalled)]
+
+
+def _stage(job: Job) -> str:
+    return f"in {job.stage}" if job.stage else "between stages"
+
+
+def _others(count: int) -> str:
+    return "1 other waits" if count == 1 else f"{count} others wait"
+
+
+def _imbalance(members: Sequence[Member]) -> Iterator[Finding]:
+    """Ranks load at their own pace, so those that have only just begun are left out."""
+    jobs = [member.process.job for member in members]
+    if all(jobs):
+        what = "peaks at"
+        sizes = [sum(each.peak_allocated_bytes for each in job.devices) if job and job.step else 0 for job in jobs]
+    else:
+        what = "holds"
+        sizes = [(member.process.used_bytes or 0) if _has_settled(member) else 0 for member in members]
+    if len(sizes) < 2 or not all(sizes):
+        return
+    most, usual = max(sizes), median_low(sizes)
+    if most >= _MUCH_MORE * usual and most - usual >= _LEAST_EXCESS_BYTES:
+        message = f"{what} {size(most)}, {most / usual - 1:.0%} more than the median rank's {size(usual)}"
+        advice = "It limits every rank's batch: look for work that it alone does, or for longer batches."
+        yield _about(members[sizes.index(most)], "rank-imbalance", message, advice)
+
+
+def _has_settled(member: Member) -> bool:
+    frame, started = member.node.frame, member.process.started
+    return frame is not None and started is not None and frame.time - started > _SETTLED_S

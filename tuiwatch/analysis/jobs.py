@@ -1,0 +1,83 @@
+"""Gathers the ranks of each distributed job, over one host or many."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tuiwatch.model.cluster import Cluster, Node
+from tuiwatch.model.frame import Frame, Process
+
+
+class Member(NamedTuple):
+    rank: int
+    node: Node
+    process: Process
+
+    @property
+    def memory_bytes(self) -> int | None:
+        """The driver's figure; where that is hidden, what PyTorch has reserved."""
+        job = self.process.job
+        if self.process.used_bytes is not None or job is None or job.ending or not job.devices:
+            return self.process.used_bytes
+        return sum(device.reserved_bytes for device in job.devices)
+
+    @property
+    def has_ended(self) -> bool:
+        return bool(self.process.job and self.process.job.ending)
+
+
+@dataclass(frozen=True, slots=True)
+class Distributed:
+    key: tuple[str, ...]
+    world_size: int
+    members: tuple[Member, ...]
+    """By rank. Those on hosts that are not watched are absent."""
+
+    @property
+    def hosts(self) -> list[str]:
+        return list(dict.fromkeys(member.node.target for member in self.members))
+
+    @property
+    def memory_bytes(self) -> tuple[int | None, int | None]:
+        return extremes(member.memory_bytes for member in self.members)
+
+    @property
+    def worst(self) -> Member:
+        return max(self.members, key=lambda member: member.memory_bytes or 0)
+
+    @property
+    def step(self) -> int | None:
+        return extremes(member.process.job.step for member in self.members if member.process.job)[1]
+
+    @property
+    def samples_per_s(self) -> float | None:
+        jobs = (member.process.job for member in self.members if not member.has_ended)
+        rates = [job.pace.samples_per_s for job in jobs if job and job.pace and job.pace.samples_per_s]
+        return sum(rates) if rates else None
+
+
+def extremes(values: Iterable[int | None]) -> tuple[int | None, int | None]:
+    known = [value for value in values if value is not None]
+    return min(known, default=None), max(known, default=None)
+
+
+def alone(frame: Frame) -> Cluster:
+    return (Node(frame.host.name, frame),)
+
+
+def distributed_jobs(nodes: Iterable[Node]) -> list[Distributed]:
+    found: dict[tuple[str, ...], dict[int, Member]] = {}
+    for node in nodes:
+        for process in node.frame.processes if node.frame else ():
+            if (group := process.group) is None or process.rank is None:
+                continue
+            ranks = found.setdefault((str(group.size), group.key, node.target if group.one_host else ""), {})
+            member, other = Member(process.rank, node, process), ranks.get(process.rank)
+            # A rank's children inherit its variables, and a restarted rank follows its own remains.
+            if other is None or _claim(member) > _claim(other):
+                ranks[process.rank] = member
+    return [Distributed(key, int(key[0]), tuple(ranks[rank] for rank in sorted(ranks))) for key, ranks in found.items()]
+
+
+def _claim(member: Member) -> tuple[bool, bool, bool, int]:
+    return member.node.error is None, not member.has_ended, member.process.job is not None, member.memory_bytes or 0
