@@ -18,6 +18,7 @@ lint: $(READY)
 
 screenshots: $(READY)
 	PYTHONPATH=tests $(BIN)/python screenshots/make.py
+	PYTHONPATH=tests $(BIN)/python screenshots/make_cluster.py
 
 $(READY): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

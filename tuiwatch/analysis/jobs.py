@@ -51,7 +51,7 @@ class Distributed:
 
     @property
     def samples_per_s(self) -> float | None:
-        jobs = (member.process.job for member in self.members if not member.has_ended)
+        jobs = (member.process.job for member in self.members if not member.has_ended and member.node.error is None)
         rates = [job.pace.samples_per_s for job in jobs if job and job.pace and job.pace.samples_per_s]
         return sum(rates) if rates else None
 

@@ -116,7 +116,7 @@ def hosts_table(nodes: Sequence[Node], width: int) -> list[Row]:
     def used(node: Node) -> str:
         return "/".join(short_size(_sum(node, f"memory_{part}_bytes")) for part in ("used", "total"))
 
-    most_gpus = max(len(_gpus(node)) for node in nodes) if nodes else 0
+    strip_width = min(16, max([6, *(len(_gpus(node)) for node in nodes)]))
     columns: list[Column[Node]] = [
         Column("Host", lambda node: (clean(node.target), "bold"), left=True, least=12, most=40, keep_end=True),
         Column(
@@ -128,7 +128,7 @@ def hosts_table(nodes: Sequence[Node], width: int) -> list[Row]:
         ),
         Column("Power", lambda node: known(_sum(node, "power_w"), "W"), spare=5),
         Column("Util", load),
-        Column("", draw=each_gpu, least=min(16, most_gpus), most=min(16, most_gpus), spare=3),
+        Column("By GPU", draw=each_gpu, least=strip_width, most=strip_width, spare=3),
         Column("Memory", draw=memory, left=True, least=10, most=60, spare=1),
         Column("Used", used),
         Column("Procs", lambda node: str(len(node.frame.processes)) if node.frame else "", spare=2),

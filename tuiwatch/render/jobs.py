@@ -42,7 +42,8 @@ def grid_columns(width: int) -> int:
 
 def rank_grid(job: Distributed, cursor: int, width: int) -> list[Row]:
     """Each rank's memory against the worst's; or what has become of it."""
-    cells = [_cell(member, job, place == cursor) for place, member in enumerate(job.members)]
+    least, most = job.memory_bytes
+    cells = [_cell(member, least, most, place == cursor) for place, member in enumerate(job.members)]
     across = grid_columns(width)
     return [
         tuple(span for cell in cells[start : start + across] for span in (*cell, (" ", "")))
@@ -59,11 +60,10 @@ def _trouble(member: Member) -> str | None:
     return "no data" if member.process.hook_error else "stalled" if job and job.stall else None
 
 
-def _cell(member: Member, job: Distributed, selected: bool) -> Row:
+def _cell(member: Member, least: int | None, most: int | None, selected: bool) -> Row:
     name = (f"{'▸' if selected else ' '}{member.rank:>3}", "bold reverse" if selected else "bold")
     if trouble := _trouble(member):
         return fit(row(name, (f" {trouble}", "red")), _CELL_WIDTH)
-    least, most = job.memory_bytes
     is_worst = member.memory_bytes == most != least
     share = bar([(member.memory_bytes or 0, ("■", "yellow" if is_worst else "cyan"))], most or 0, 7)
     return fit(

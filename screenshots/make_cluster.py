@@ -1,0 +1,47 @@
+"""Draws the cluster's screens from made-up frames: PYTHONPATH=tests python screenshots/make_cluster.py"""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pyte
+
+from support.commands import MIB
+from support.picture import save_picture
+from support.recordings import busy_frames
+from support.terminal import Screen
+from tuiwatch.model.cluster import Node
+from tuiwatch.model.job import Group
+from tuiwatch.tui.cluster import ClusterController
+from tuiwatch.tui.controller import Actions, Controller
+from tuiwatch.tui.escapes import whole_screen
+
+HOSTS = 16
+
+
+def node(number):
+    name = f"node{number + 1:02}"
+    frame = next(busy_frames(1, host=name, first_rank=8 * number))
+
+    def as_rank(process):
+        use = replace(
+            process.gpus[0], used_bytes=(66997 + process.job.rank * 37 % 41 * 5 - 5 * (process.job.rank > 40)) * MIB
+        )
+        return replace(process, rank=process.job.rank, group=Group("node01:29500", 8 * HOSTS), gpus=(use,))
+
+    error = "ssh: connect to host node12 port 22: Connection refused" if number == 11 else None
+    return Node(name, replace(frame, processes=tuple(map(as_rank, frame.processes))), error)
+
+
+def main():
+    screens = ClusterController(lambda: Controller(Actions(str, lambda _: None)), str)
+    screens.show(tuple(map(node, range(HOSTS))))
+    for name, size, keys in (("cluster", (80, 24), ()), ("ranks", (160, 25), ("tab", "enter"))):
+        for key in keys:
+            screens.press(key)
+        screen = Screen(*size)
+        pyte.Stream(screen).feed(whole_screen(screens.rows(*size), True))
+        save_picture(screen, Path(__file__).with_name(f"{name}.png"))
+
+
+if __name__ == "__main__":
+    main()
