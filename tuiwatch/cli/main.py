@@ -29,6 +29,7 @@ COMMANDS = {
     "compare": "set runs or logs side by side, or gate CI on them",
     "export": "serve Prometheus metrics",
 }
+_HIDDEN = ("stream",)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -49,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _dispatch(words: list[str]) -> int:
     name = words.pop(0) if words and not words[0].startswith("-") else None
-    if name is not None and name not in COMMANDS:
+    if name is not None and name not in COMMANDS and name not in _HIDDEN:
         raise UserError(f"there is no command {name!r}. The commands are: {', '.join(COMMANDS)}. See tuiwatch --help.")
     command = import_module(f"tuiwatch.cli.{name or 'monitor'}")
     epilog = f"examples:\n{command.EXAMPLES}"

@@ -14,6 +14,7 @@ from functools import partial
 from tuiwatch.analysis.selection import Selection
 from tuiwatch.cli.errors import UserError
 from tuiwatch.cli.filters import add_filters, require_gpus, selection_of
+from tuiwatch.cli.hosts import add_hosts, names_hosts, print_hosts, watch_hosts
 from tuiwatch.cli.output import stdout_needs_ascii, stdout_takes_colour
 from tuiwatch.files import create_new
 from tuiwatch.model.frame import Frame
@@ -22,6 +23,7 @@ EXAMPLES = """\
   tuiwatch                            the live monitor
   tuiwatch --gpu 0,1 --user $USER     your processes on two GPUs
   tuiwatch --interval 5 --ascii       for a slow link and a plain terminal
+  tuiwatch --hosts 'node[01-16]'      many hosts on one screen, over ssh
   tuiwatch snapshot -o memory.txt     the same content in a file"""
 
 _LONGEST_INTERVAL_S = 86400
@@ -35,17 +37,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--readonly", action="store_true", help="never send a signal to a process")
     parser.add_argument("--record", metavar="DIR", help="also record what is watched")
     add_filters(parser)
+    add_hosts(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     selection, ascii_only = selection_of(arguments), arguments.ascii or stdout_needs_ascii()
     if arguments.once or not os.isatty(1):
-        from tuiwatch.cli.snapshot import print_snapshot
+        from tuiwatch.cli.snapshot import DEFAULT_WIDTH, print_snapshot
 
         if arguments.record is not None:
             raise UserError("--record needs the live screen. Without one, use: tuiwatch record DIR")
+        if names_hosts(arguments):
+            return print_hosts(arguments, width=DEFAULT_WIDTH, ascii_only=ascii_only)
         print_snapshot(selection, ascii_only=ascii_only)
         return 0
+    if names_hosts(arguments):
+        return watch_hosts(arguments, save_snapshot, ascii_only=ascii_only)
     watch = partial(_watch, selection, arguments.interval, ascii_only=ascii_only, readonly=arguments.readonly)
     if arguments.record is None:
         return watch(lambda frame: frame)

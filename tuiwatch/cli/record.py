@@ -10,6 +10,7 @@ from contextlib import closing
 
 from tuiwatch.cli.errors import FAILED, UserError
 from tuiwatch.cli.filters import add_filters, require_gpus, selection_of
+from tuiwatch.cli.hosts import add_hosts, names_hosts, record_hosts
 from tuiwatch.cli.progress import Progress
 from tuiwatch.cli.recorder import Recorder
 from tuiwatch.cli.values import parse_seconds
@@ -19,6 +20,7 @@ from tuiwatch.model.recording import Header
 EXAMPLES = """\
   tuiwatch record runs/tonight                   then: tuiwatch report runs/tonight
   srun --ntasks-per-node 1 tuiwatch record DIR   a file a node
+  tuiwatch record DIR --hosts 'node[01-16]'      the same, over ssh
   tuiwatch run --record DIR train.py             one job, from start to end"""
 
 
@@ -29,6 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--duration", metavar="S", type=parse_seconds, default=math.inf, help="stop after S seconds")
     add_filters(parser)
+    add_hosts(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -36,6 +39,8 @@ def run(arguments: argparse.Namespace) -> int:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, lambda *_: stopping.set())
+    if names_hosts(arguments):
+        return record_hosts(arguments, stopping)
     with Collector() as collector:
         due = time.monotonic()
         frame, end = collector.sample(), due + arguments.duration

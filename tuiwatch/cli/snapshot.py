@@ -4,6 +4,7 @@ import argparse
 
 from tuiwatch.analysis.selection import Selection
 from tuiwatch.cli.filters import add_filters, require_gpus, selection_of
+from tuiwatch.cli.hosts import add_hosts, names_hosts, print_hosts
 from tuiwatch.cli.output import emit, stdout_needs_ascii
 from tuiwatch.collect.collector import Collector
 from tuiwatch.model.frame import Frame
@@ -23,16 +24,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--width", metavar="N", type=parse_width, default=DEFAULT_WIDTH, help="columns (default: 80)")
     parser.add_argument("--ascii", action="store_true", help="draw with ASCII only")
     add_filters(parser)
+    add_hosts(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    ascii_only = arguments.ascii or (arguments.output in (None, "-") and stdout_needs_ascii())
+    if names_hosts(arguments):
+        return print_hosts(
+            arguments, width=arguments.width, ascii_only=ascii_only, as_json=arguments.json, output=arguments.output
+        )
     frame = _sample(selection_of(arguments))
-    if arguments.json:
-        text = _as_json(frame)
-    else:
-        printed = arguments.output in (None, "-")
-        text = _as_text(frame, arguments.width, arguments.ascii or (printed and stdout_needs_ascii()))
-    emit(text, arguments.output)
+    emit(_as_json(frame) if arguments.json else _as_text(frame, arguments.width, ascii_only), arguments.output)
     return 0
 
 
