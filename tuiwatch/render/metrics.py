@@ -1,0 +1,236 @@
+"""A frame as Prometheus metric families. What is unknown, or no longer current, has no series."""
+
+import math
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, get_args
+
+from tuiwatch.analysis.breakdown import breakdown
+from tuiwatch.analysis.findings import findings
+from tuiwatch.model.frame import Frame, Process
+from tuiwatch.model.gpu import Gpu, GpuState
+from tuiwatch.model.job import Job
+
+MOST_PROCESSES = 128
+MOST_STAGES = 16
+MOST_DEVICES = 16
+LONGEST_LABEL = 64
+
+_MOST_REMEMBERED = 4096
+
+HELP = {
+    "sample_success": "1 if the latest sample succeeded. If not, no other metric is served.",
+    "sample_timestamp_seconds": "When the latest sample was taken.",
+    "driver_up": "1 if the driver answers.",
+    "driver_info": "The driver's version, and the CUDA version that it supports.",
+    "dropped": "Processes, devices and stage names left out to bound the number of series.",
+    "gpu_info": "What the GPU is.",
+    "gpu_state": "1 for the state that the GPU is in. Only a GPU that is ok has readings.",
+    "gpu_memory_total_bytes": "The GPU's memory.",
+    "gpu_memory_used_bytes": "Memory in use.",
+    "gpu_memory_free_bytes": "Memory that can still be had.",
+    "gpu_utilization_ratio": "The share of time in which a kernel ran.",
+    "gpu_temperature_celsius": "The core's temperature.",
+    "gpu_power_watts": "Power drawn.",
+    "gpu_power_limit_watts": "The limit on power.",
+    "gpu_fan_ratio": "Fan speed, as a share of its nominal maximum.",
+    "gpu_ecc_uncorrected_errors_total": "Uncorrected ECC errors.",
+    "gpu_ooms_total": "Failed requests of hooked jobs since the exporter started, ended jobs included.",
+    "process_info": "Whose the process is, and its rank.",
+    "process_gpu_memory_bytes": "What the driver says that the process holds.",
+    "hook_up": "1 if the job's hook answers. If not, PyTorch's figures are left out.",
+    "job_steps_total": "Optimizer steps, or calls of step().",
+    "job_step_duration_seconds": "The time that a step takes.",
+    "job_samples_per_second": "Throughput in samples.",
+    "job_tokens_per_second": "Throughput in tokens.",
+    "allocator_allocated_bytes": "Live tensors.",
+    "allocator_reserved_bytes": "Live tensors and cache.",
+    "allocator_peak_allocated_bytes": "The most allocated in the job's life.",
+    "allocator_peak_reserved_bytes": "The most reserved in the job's life.",
+    "allocator_cap_bytes": "The limit on reserved memory, if the job has one.",
+    "allocator_retries_total": "Requests that were tried again after the cache was emptied.",
+    "allocator_ooms_total": "Requests that failed.",
+    "allocator_breakdown_bytes": "Where memory goes. The parts other than outside sum to what is reserved.",
+    "stage_peak_allocated_bytes": "The most allocated in a stage. A lower bound if the stage has an upper one.",
+    "stage_peak_upper_bound_bytes": "What a stage's peak is at most, if it is not known exactly.",
+    "findings": "The number of current findings. The monitor gives their words.",
+}
+
+Labels = dict[str, object]
+_Reading = tuple[str, Labels, float | None]
+
+
+class Family(NamedTuple):
+    name: str
+    kind: Literal["counter", "gauge"]
+    help: str
+    labels: tuple[str, ...]
+    series: Mapping[tuple[str, ...], float]
+
+
+@dataclass(frozen=True, slots=True)
+class OomTally:
+    """OOMs by GPU. A fatal one ends its job, and the job's own counter with it, before any scrape."""
+
+    by_gpu: Mapping[int, int] = field(default_factory=dict)
+    counted: Mapping[tuple[int, float, str], int] = field(default_factory=dict)
+
+    @classmethod
+    def since(cls, frame: Frame) -> "OomTally":
+        """Starts at 0, so that restarting the exporter raises no alert for old OOMs."""
+        return cls(counted=cls().after(frame).counted)
+
+    def after(self, frame: Frame) -> "OomTally":
+        by_gpu, counted = Counter(self.by_gpu), dict(self.counted)
+        for job in (process.job for process in frame.processes if process.job):
+            for device in job.devices:
+                if device.gpu_index is not None and device.ooms > 0:
+                    key = job.pid, job.started, device.device
+                    before = counted.pop(key, 0)
+                    counted[key] = max(before, device.ooms)
+                    by_gpu[device.gpu_index] += counted[key] - before
+        # Absent jobs are remembered too, because one may only have missed a sample.
+        return OomTally(by_gpu, dict(list(counted.items())[-_MOST_REMEMBERED:]))
+
+
+def families(frame: Frame | None, ooms: OomTally | None = None) -> list[Family]:
+    """`frame` is None when sampling has failed."""
+    readings: list[_Reading] = [("sample_success", {}, frame is not None), *(_frame(frame, ooms) if frame else ())]
+    names: dict[str, tuple[str, ...]] = {}
+    series: dict[str, dict[tuple[str, ...], float]] = {}
+    for name, labels, value in readings:
+        if value is not None and math.isfinite(value) and (value >= 0 or not name.endswith("_total")):
+            names[name] = tuple(labels)
+            series.setdefault(name, {}).setdefault(tuple(map(_label, labels.values())), float(value))
+    return [
+        Family(f"tuiwatch_{name}", "counter" if name.endswith("_total") else "gauge", text, names[name], series[name])
+        for name, text in HELP.items()
+        if name in series
+    ]
+
+
+def _label(value: object) -> str:
+    text = "" if value is None else str(value)
+    if len(text) <= LONGEST_LABEL and text.isprintable():
+        return text
+    # The checksum keeps apart two names that differ only in what is cut or replaced.
+    suffix = f"~{zlib.crc32(text.encode(errors='surrogatepass')):08x}"
+    return "".join(each if each.isprintable() else "?" for each in text[: LONGEST_LABEL - len(suffix)]) + suffix
+
+
+def _frame(frame: Frame, ooms: OomTally | None) -> Iterator[_Reading]:
+    yield "sample_timestamp_seconds", {}, frame.time
+    yield "driver_up", {}, frame.driver.error is None
+    if frame.driver.version:
+        yield "driver_info", {"version": frame.driver.version, "cuda": frame.driver.cuda}, 1
+    for gpu in {gpu.index: gpu for gpu in frame.gpus}.values():
+        yield from _gpu(gpu)
+        if ooms is not None:
+            yield "gpu_ooms_total", {"gpu": gpu.index}, ooms.by_gpu.get(gpu.index, 0)
+    silent = {gpu.index for gpu in frame.gpus if gpu.state != "ok"}
+    # One that hangs as it exits still holds its memory.
+    present = {each.pid: each for each in frame.processes if each.gpus or not _has_ended(each)}
+    kept = sorted(present.values(), key=_most_telling_first)[:MOST_PROCESSES]
+    dropped = Counter(processes=len(present) - len(kept), devices=0, stages=0)
+    for process in kept:
+        yield from _process(process, silent)
+        if job := _current_job(process):
+            dropped["devices"] += len(job.devices[MOST_DEVICES:])
+            dropped["stages"] += len(_stage_names(job)[MOST_STAGES:])
+            yield from _job(process.pid, job, silent)
+    for what, count in dropped.items():
+        yield "dropped", {"what": what}, count
+    yield from _findings(frame, {process.pid for process in kept})
+
+
+def _has_ended(process: Process) -> bool:
+    return bool(process.job and process.job.ending)
+
+
+def _current_job(process: Process) -> Job | None:
+    job = process.job
+    return None if job is None or job.ending or job.hook_fault or process.hook_error else job
+
+
+def _most_telling_first(process: Process) -> tuple[bool, int, int]:
+    return process.job is None, -(process.used_bytes or 0), process.pid
+
+
+def _ratio(percent: int | None) -> float | None:
+    return None if percent is None else percent / 100
+
+
+def _gpu(gpu: Gpu) -> Iterator[_Reading]:
+    labels: Labels = {"gpu": gpu.index}
+    yield "gpu_info", labels | {"uuid": gpu.uuid, "name": gpu.name, "bus_id": gpu.bus_id}, 1
+    for state in get_args(GpuState):
+        yield "gpu_state", labels | {"state": state}, gpu.state == state
+    if gpu.state == "ok":
+        yield "gpu_memory_total_bytes", labels, gpu.memory_total_bytes
+        yield "gpu_memory_used_bytes", labels, gpu.memory_used_bytes
+        yield "gpu_memory_free_bytes", labels, gpu.memory_free_bytes
+        yield "gpu_utilization_ratio", labels, _ratio(gpu.utilization_percent)
+        yield "gpu_temperature_celsius", labels, gpu.temperature_c
+        yield "gpu_power_watts", labels, gpu.power_w
+        yield "gpu_power_limit_watts", labels, gpu.power_limit_w
+        yield "gpu_fan_ratio", labels, _ratio(gpu.fan_percent)
+        yield "gpu_ecc_uncorrected_errors_total", labels, gpu.ecc_uncorrected
+
+
+def _process(process: Process, silent: set[int]) -> Iterator[_Reading]:
+    labels: Labels = {"pid": process.pid}
+    owner = process.owner and f"{process.owner.kind}:{process.owner.name or process.owner.id}"
+    yield "process_info", labels | {"user": process.user, "owner": owner, "rank": process.rank}, 1
+    for use in process.gpus:
+        if use.index not in silent:
+            yield "process_gpu_memory_bytes", labels | {"gpu": use.index}, use.used_bytes
+    if (process.job or process.hook_error) and not _has_ended(process):
+        yield "hook_up", labels, _current_job(process) is not None
+
+
+def _stage_names(job: Job) -> list[str]:
+    """In the job's own order, so that a new name displaces no series."""
+    return list(dict.fromkeys(stage.name for stage in job.stages if stage.peak_allocated_bytes is not None))
+
+
+def _job(pid: int, job: Job, silent: set[int]) -> Iterator[_Reading]:
+    labels: Labels = {"pid": pid}
+    yield "job_steps_total", labels, job.step
+    if job.pace:
+        yield "job_step_duration_seconds", labels, job.pace.step_s
+        yield "job_samples_per_second", labels, job.pace.samples_per_s
+        yield "job_tokens_per_second", labels, job.pace.tokens_per_s
+    places: dict[str, Labels] = {}
+    for device in job.devices[:MOST_DEVICES]:
+        place = places[device.device] = labels | {"device": device.device, "gpu": device.gpu_index}
+        yield "allocator_allocated_bytes", place, device.allocated_bytes
+        yield "allocator_reserved_bytes", place, device.reserved_bytes
+        yield "allocator_peak_allocated_bytes", place, device.peak_allocated_bytes
+        yield "allocator_peak_reserved_bytes", place, device.peak_reserved_bytes
+        yield "allocator_cap_bytes", place, device.cap_bytes
+        yield "allocator_retries_total", place, device.retries
+        yield "allocator_ooms_total", place, device.ooms
+        for part, size_bytes in breakdown(device)._asdict().items():
+            if part != "outside" or device.gpu_index not in silent:
+                yield "allocator_breakdown_bytes", place | {"part": part}, size_bytes
+    names = set(_stage_names(job)[:MOST_STAGES])
+    for stage in job.stages:
+        if stage.name in names and stage.device in places:
+            place = places[stage.device] | {"stage": stage.name}
+            yield "stage_peak_allocated_bytes", place, stage.peak_allocated_bytes
+            yield "stage_peak_upper_bound_bytes", place, stage.at_most_bytes
+
+
+def _findings(frame: Frame, kept: set[int]) -> Iterator[_Reading]:
+    """Those of a process that was dropped are counted without its PID."""
+    ended = {process.pid for process in frame.processes if _has_ended(process)}
+    counts = Counter(
+        (finding.kind, index, finding.pid if finding.pid in kept else None)
+        for finding in findings(frame)
+        if finding.pid not in ended or finding.kind in ("orphaned-memory", "rank-behind")
+        for index in dict.fromkeys(finding.gpus or (None,))
+    )
+    for (kind, index, pid), count in counts.items():
+        yield "findings", {"kind": kind, "gpu": index, "pid": pid}, count
