@@ -61,7 +61,7 @@ def ecc(frame: Frame) -> Iterator[Finding]:
 
 def throttled(frame: Frame) -> Iterator[Finding]:
     """A power cap under load is ordinary, and gets none."""
-    for gpu in frame.gpus:
+    for gpu in (gpu for gpu in frame.gpus if gpu.state == "ok"):
         if reasons := [each for each in gpu.throttle_reasons or () if each in _HEAT or each in _SUPPLY]:
             is_hot = any(each in _HEAT for each in reasons)
             heat = f", at {gpu.temperature_c} C" if gpu.temperature_c is not None else ""
