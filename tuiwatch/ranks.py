@@ -34,8 +34,18 @@ def group_of(variables: Mapping[str, str], world_size: int | None = None) -> Gro
     for rank, size, local_size, keys in _LAUNCHERS:
         count = _number(variables, size)
         if _number(variables, rank) is not None and count and count > 1 and world_size in (None, count):
-            return _group(variables, keys, count, _number(variables, local_size) == count)
-    return _group(variables, _LAUNCHERS[0][3], world_size, False) if world_size and world_size > 1 else None
+            return _group(variables, keys, count, _is_on_one_host(variables, local_size, count))
+    return (
+        _group(variables, _LAUNCHERS[0][3], world_size, _is_on_one_host(variables, "", world_size))
+        if world_size and world_size > 1
+        else None
+    )
+
+
+def _is_on_one_host(variables: Mapping[str, str], local_size: str, size: int) -> bool:
+    if (here := _number(variables, local_size)) is not None:
+        return here == size
+    return variables.get("MASTER_ADDR", "").startswith(("localhost", "127.", "::1", "0.0.0.0"))
 
 
 def _group(variables: Mapping[str, str], keys: tuple[str, ...], size: int, one_host: bool) -> Group:

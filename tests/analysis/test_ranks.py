@@ -23,6 +23,9 @@ GROUP = Group("head:29500", 4)
 WAITING = Stall(NOW - 99, Place("train.py", 30))
 
 
+IN_A_COLLECTIVE = Stall(NOW - 99, innermost=Place("torch/distributed/distributed_c10d.py", 9))
+
+
 def rank(number, gib=10, group=GROUP, **fields):
     state = {
         "step": 7,
@@ -46,6 +49,7 @@ def rank_messages(nodes):
     [
         ("RANK=3 WORLD_SIZE=8 MASTER_ADDR=head MASTER_PORT=1 SLURM_PROCID=0 SLURM_NTASKS=2", (3, Group("head:1", 8))),
         ("RANK=1 WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 MASTER_ADDR=localhost", (1, Group("localhost", 2, True))),
+        ("RANK=1 WORLD_SIZE=2 MASTER_ADDR=127.0.0.1", (1, Group("127.0.0.1", 2, True))),
         ("SLURM_PROCID=5 SLURM_NTASKS=16 SLURM_JOB_ID=42 SLURM_STEP_ID=0", (5, Group("42:0", 16))),
         ("OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=4 PMIX_NAMESPACE=77", (2, Group("77", 4))),
         ("PMI_RANK=2 PMI_SIZE=4 PMI_KVSNAME=kvs_9", (2, Group("kvs_9", 4))),
@@ -90,8 +94,11 @@ def test_a_rank_that_holds_much_more_is_named():
             {"stall": WAITING},
             "has stopped at step 7, in backward, at data.py:5",
         ),
-        ({"ending": Ending(NOW, killed=True)}, {}, "was killed at step 7, in backward, while 3 others wait"),
-        ({"ending": Ending(NOW), "step": 5}, {}, "ended at step 5"),
+        ({"ending": Ending(NOW, killed=True)}, {}, "was killed at step 7, in backward, while 3 others are still there"),
+        ({"ending": Ending(NOW), "step": 5}, {"stall": WAITING}, "ended at step 5"),
+        ({"ending": Ending(NOW), "step": 5}, {}, None),
+        ({"ending": Ending(NOW - 70, "an earlier run's error")}, {}, None),
+        ({"stage": "forward", "stall": WAITING}, {"stage": None, "stall": IN_A_COLLECTIVE}, "has stopped"),
         ({"ending": Ending(NOW)}, {}, None),
         ({"step": 6}, {}, None),
         ({"stage": "eval", "step": 6}, {"stall": WAITING}, None),
@@ -123,6 +130,14 @@ def test_a_job_opens_into_its_ranks_and_a_rank_into_its_own_panes():
     assert "Rank 2  host b  PID 102" in after("tab", "enter", "right", "right")
     assert "▸102" in after("enter") and "blocks.0-3" in after("l")
     assert "▲ holds most" in after("escape", "escape") and "Hosts" in after("escape")
+
+
+def test_the_cursor_stays_on_its_rank_when_an_earlier_one_goes():
+    screens = controller()
+    screens.show(cluster(*map(rank, range(4))))
+    assert all(map(screens.press, ["tab", "enter", "right", "right"]))
+    screens.show(cluster(*map(rank, range(1, 4))))
+    assert "Rank 2  host" in plain_text(screens.rows(80, 24), 80)
 
 
 KEYS = [*"?frslp/ x[", "enter", "escape", "tab", "up", "down", "left", "right", "end"]

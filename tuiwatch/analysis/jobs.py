@@ -76,7 +76,23 @@ def distributed_jobs(nodes: Iterable[Node]) -> list[Distributed]:
             # A rank's children inherit its variables, and a restarted rank follows its own remains.
             if other is None or _claim(member) > _claim(other):
                 ranks[process.rank] = member
-    return [Distributed(key, int(key[0]), tuple(ranks[rank] for rank in sorted(ranks))) for key, ranks in found.items()]
+    return [
+        Distributed(key, int(key[0]), _current([ranks[rank] for rank in sorted(ranks)])) for key, ranks in found.items()
+    ]
+
+
+def _current(members: list[Member]) -> tuple[Member, ...]:
+    """Without the remains of an earlier run, which had the same address: they ended before this one began."""
+    begun: dict[str, float] = {}
+    for member in members:
+        if not member.has_ended and (started := member.process.started) is not None:
+            begun[member.node.target] = min(started, begun.get(member.node.target, started))
+
+    def is_old(member: Member) -> bool:
+        ending = member.process.job.ending if member.process.job else None
+        return ending is not None and ending.time < begun.get(member.node.target, ending.time)
+
+    return tuple(member for member in members if not is_old(member))
 
 
 def _claim(member: Member) -> tuple[bool, bool, bool, int]:

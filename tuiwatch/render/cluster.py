@@ -59,6 +59,8 @@ def cluster_screen(cluster: Surveyed, view: ClusterView, width: int, height: int
     room, scroll = max(0, height - 2), 0
     if view.page:
         page = help_page(width) if view.page == "help" else findings_page(cluster.findings, width)
+        if view.page == "findings" and (silent := sum(node.error is not None for node in cluster.nodes)):
+            page += [BLANK, *wrap(f"Nothing is known of {plural(silent, 'host')} without a link.", width, "red")]
         scroll = max(0, min(view.scroll, len(page) - room))
         body = page[scroll:]
     else:
@@ -181,9 +183,9 @@ def cluster_text(nodes: Cluster, width: int = 80, ascii_only: bool = False) -> s
     """The hosts and jobs, then each host's own snapshot."""
     cluster = survey(nodes)
     rows = [rule("Hosts", width), *hosts_table(nodes, width)]
-    rows += [
-        line for node in nodes if node.error for line in wrap(f"{node.target}: {node.error}", width, lead=("! ", ""))
-    ]
+    for node in nodes:
+        if node.error and len(node.error) > width // 2:  # its row may have cut it short
+            rows += [BLANK, *wrap(f"{node.target}: {node.error}", width, lead=("! ", ""))]
     rows += [BLANK, rule("Distributed jobs", width), *jobs_table(cluster.jobs, width)] if cluster.jobs else []
     rows += [BLANK, *findings_pane(cluster.findings, width)] if cluster.findings else []
     parts = [plain_text(rows, width, ascii_only)]

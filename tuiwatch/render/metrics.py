@@ -142,7 +142,7 @@ def _frame(frame: Frame, ooms: OomTally | None) -> Iterator[_Reading]:
             yield from _job(process.pid, job, silent)
     for what, count in dropped.items():
         yield "dropped", {"what": what}, count
-    yield from _findings(frame, {process.pid for process in kept}, silent)
+    yield from _findings(frame, {process.pid for process in kept})
 
 
 def _has_ended(process: Process) -> bool:
@@ -223,7 +223,7 @@ def _job(pid: int, job: Job, silent: set[int]) -> Iterator[_Reading]:
             yield "stage_peak_upper_bound_bytes", place, stage.at_most_bytes
 
 
-def _findings(frame: Frame, kept: set[int], silent: set[int]) -> Iterator[_Reading]:
+def _findings(frame: Frame, kept: set[int]) -> Iterator[_Reading]:
     """Those of a process that was dropped are counted without its PID."""
     ended = {process.pid for process in frame.processes if _has_ended(process)}
     counts = Counter(
@@ -231,7 +231,6 @@ def _findings(frame: Frame, kept: set[int], silent: set[int]) -> Iterator[_Readi
         for finding in findings(frame)
         if finding.pid not in ended or finding.kind in ("orphaned-memory", "rank-behind")
         for index in dict.fromkeys(finding.gpus or (None,))
-        if finding.kind != "throttled" or index not in silent
     )
     for (kind, index, pid), count in counts.items():
         yield "findings", {"kind": kind, "gpu": index, "pid": pid}, count

@@ -1,6 +1,7 @@
 """The screen of hosts and jobs, from which each host opens into a monitor of its own."""
 
 import threading
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -53,7 +54,7 @@ class ClusterController:
                     self._given[node.target] = node
                     self._monitor_of(node).show(_annotated(node.frame, node))
             if not self._view.paused:
-                self._nodes, self._surveyed = nodes, None
+                self._nodes = nodes
 
     def press(self, key: str) -> bool:
         """False means quit."""
@@ -89,8 +90,12 @@ class ClusterController:
         return self._only or self._monitors.get(node.target) or self._monitors.setdefault(node.target, self._made())
 
     def _cluster(self) -> Surveyed:
-        self._surveyed = self._surveyed or survey(self._nodes)
-        return self._surveyed
+        earlier = self._surveyed
+        if earlier is None or earlier.nodes is not self._nodes:
+            self._surveyed = later = survey(self._nodes)
+            self._view = _following(self._view, earlier, later) if earlier else self._view
+            return later
+        return earlier
 
     def _show_jobs(self) -> None:
         jobs = self._cluster().jobs
@@ -101,6 +106,7 @@ class ClusterController:
 
     def _after(self, key: str, view: ClusterView) -> ClusterView:
         cluster, (width, height) = self._cluster(), self._size
+        view = replace(view, cursor=self._view.cursor, rank=self._view.rank)
         steps, job = moves(max(1, height - 6)), cluster.job(view.job)
         if key in _PAGES:
             return replace(view, page=None if view.page == _PAGES[key] else _PAGES[key], scroll=0)
@@ -143,6 +149,18 @@ class ClusterController:
         elif key == "enter" and cluster.jobs:
             return replace(view, cursor=cursor, job=cluster.jobs[cursor - hosts].key, rank=0)
         return replace(view, cursor=cursor)
+
+
+def _following(view: ClusterView, earlier: Surveyed, later: Surveyed) -> ClusterView:
+    """The cursors stay on their job and their rank as the lists change."""
+    keys, place = [job.key for job in later.jobs], view.cursor - len(earlier.nodes)
+    if 0 <= place < len(earlier.jobs) and earlier.jobs[place].key in keys:
+        view = replace(view, cursor=len(later.nodes) + keys.index(earlier.jobs[place].key))
+    old, new = earlier.job(view.job), later.job(view.job)
+    if old and new and view.rank < len(old.members):
+        ranks = [member.rank for member in new.members]
+        view = replace(view, rank=min(bisect_left(ranks, old.members[view.rank].rank), len(ranks) - 1))
+    return view
 
 
 def _annotated(frame: Frame, node: Node) -> Frame:

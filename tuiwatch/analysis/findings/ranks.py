@@ -45,18 +45,24 @@ def _behind(members: Sequence[Member]) -> Iterator[Finding]:
     ]
     if not living:
         return
-    lead_step, stalled = max(job.step or 0 for _, job in living), [pair for pair in living if pair[1].stall]
+    stalled = [pair for pair in living if pair[1].stall]
     gone = []
     for member in members:
         job = member.process.job
         at = "" if job is None else f" at step {job.step}, {_stage(job)}"
-        if job and job.ending and (job.ending.error or job.ending.killed or stalled or (job.step or 0) < lead_step):
+        if job and job.ending and (job.ending.error or job.ending.killed or stalled):
             how = "was killed" if job.ending.killed else "failed" if job.ending.error else "ended"
             advice = "Read its last state with tuiwatch report on that host, then restart the job."
-            gone.append(_about(member, "rank-behind", f"{how}{at}, while {_others(len(living))}", advice))
+            gone.append(
+                _about(member, "rank-behind", f"{how}{at}, while {_others(len(living), bool(stalled))}", advice)
+            )
         elif member.process.hook_error and not member.has_ended and (stalled or member.process.cpu_percent == 0):
             advice = "See whether it is stopped or stuck in the kernel: ps -o stat,wchan."
-            gone.append(_about(member, "rank-behind", f"no longer answers{at}, while {_others(len(living))}", advice))
+            gone.append(
+                _about(
+                    member, "rank-behind", f"no longer answers{at}, while {_others(len(living), bool(stalled))}", advice
+                )
+            )
     yield from gone
     if gone or len(stalled) < max(2, len(living)):
         return
@@ -67,15 +73,15 @@ def _behind(members: Sequence[Member]) -> Iterator[Finding]:
 
 
 def _laggards(stalled: Sequence[tuple[Member, Job]]) -> list[tuple[Member, Job]]:
-    """Those that have come least far; if all are level, the few that wait somewhere else than the rest."""
-    positions = [(job.step or 0, _ORDER_OF_A_STEP.get(job.stage or "", 0)) for _, job in stalled]
-    if len(set(positions)) > 1:
-        return [pair for pair, position in zip(stalled, positions, strict=True) if position == min(positions)]
+    """Those outside a collective; else those that have come least far; else the few that wait somewhere else."""
     waits = [
         bool(job.stall and job.stall.innermost and "/distributed/" in job.stall.innermost.file) for _, job in stalled
     ]
-    if any(waits):
+    if any(waits) and not all(waits):
         return [pair for pair, is_waiting in zip(stalled, waits, strict=True) if not is_waiting]
+    positions = [(job.step or 0, _ORDER_OF_A_STEP.get(job.stage or "", 0)) for _, job in stalled]
+    if len(set(positions)) > 1:
+        return [pair for pair, position in zip(stalled, positions, strict=True) if position == min(positions)]
     places = Counter(job.stall and job.stall.place for _, job in stalled)
     return [pair for pair in stalled if 2 * places[pair[1].stall and pair[1].stall.place] < len(stalled)]
 
@@ -84,8 +90,10 @@ def _stage(job: Job) -> str:
     return f"in {job.stage}" if job.stage else "between stages"
 
 
-def _others(count: int) -> str:
-    return "1 other waits" if count == 1 else f"{count} others wait"
+def _others(count: int, waiting: bool = True) -> str:
+    if count == 1:
+        return "1 other waits" if waiting else "1 other is still there"
+    return f"{count} others {'wait' if waiting else 'are still there'}"
 
 
 def _imbalance(members: Sequence[Member]) -> Iterator[Finding]:
