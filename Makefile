@@ -8,7 +8,7 @@ run: $(READY)
 	@$(BIN)/python examples/watch_training.py
 
 test: $(READY)
-	$(BIN)/pytest -n auto --maxprocesses 4
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
 lint: $(READY)
 	$(BIN)/ruff check .
