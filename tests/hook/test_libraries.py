@@ -92,7 +92,7 @@ def test_torch_compile_makes_the_same_graphs_and_stages_are_still_seen(machine, 
     expected = bare.next()
     for job in hooked:
         assert job.next() == expected
-        assert counts(job)["backward"] == 9
+        assert (counts(job)["backward"], counts(job)["eval"]) == (9, 1)
         assert job.stderr.count("\n") == bare.stderr.count("\n"), job.stderr
 
 

@@ -56,11 +56,11 @@ class stage:
 
     def __enter__(self) -> None:
         if not _compiling():
-            _enter(self)
+            runtime.between_graphs(_enter, self)
 
     def __exit__(self, *_: object) -> None:
         if not _compiling():
-            _leave(self)
+            runtime.between_graphs(_leave, self)
 
     def __call__(self, function: F) -> F:
         @functools.wraps(function)
@@ -74,13 +74,13 @@ class stage:
 def step(samples: float | None = None, tokens: float | None = None) -> None:
     """Count a step, in place of the optimizer's. What it handled gives the job's throughput."""
     if not _compiling():
-        _step(samples, tokens)
+        runtime.between_graphs(_step, samples, tokens)
 
 
 def mark(text: str) -> None:
     """Put a note on the job's time line."""
     if not _compiling():
-        _mark(text)
+        runtime.between_graphs(_mark, text)
 
 
 def budget(reserve: str | int = "1GiB", fraction: float | None = None, device: Any = None) -> Budget:
@@ -146,10 +146,6 @@ def _awake() -> runtime.Hook | None:
     hook = runtime.current()
     if hook is None and "torch" in sys.modules and not disabled():
         hook = runtime.ensure(sys.modules["torch"])
-    if hook and not hook.api_is_marked:
-        hook.api_is_marked = True
-        for function in (_enter, _leave, _step, _mark):
-            hook.guarded(internals.never_compile, hook.torch, function)
     if hook and not hook.awake:
         hook.guarded(hook.wake)
     return hook

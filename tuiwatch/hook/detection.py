@@ -44,7 +44,7 @@ class Detector:
         """The callee that opened this pass."""
         self._members: set[int] = set()
         self._calls = 0
-        self._with_grad = False
+        self._with_grad = self._follows_forward = False
         self._before_backward: str | None = None
         self._cut_short = False
         self._step_floors: dict[int, Floors] = {}
@@ -85,8 +85,10 @@ class Detector:
         self._progress.active()
         self.suspicion.acquit()
         detected = self._stages.detected
+        # An evaluation without gradients stays one, unless it lies between a forward and its backward.
+        led_here = detected == "eval" and (self._with_grad or self._follows_forward)
         # With no pass, no model was called in plain sight, as when a compiled function holds the call.
-        if detected == "eval" or (detected is None and self._stages.cuts and self._first is None):
+        if led_here or (detected is None and self._stages.cuts and self._first is None):
             self._stages.relabel("forward")
         self._before_backward, self._call_floors, self._cut_short = self._stages.detected, {}, False
         self._census.backward_begins()
@@ -175,6 +177,7 @@ class Detector:
         self.suspicion.convict_if_back_in_training()
         self._census.pass_begins(stepped=self._progress.step > 0)
         assists = callee.assists and not with_grad and not self._callees.is_optimized(callee)
+        self._follows_forward = self._stages.detected == "forward"
         spans = self._stages.switch("forward" if trains or assists else "eval")
         self._with_grad, self._first, self._calls, self._members = with_grad, callee, 1, {callee.key}
         self._probe.begin("forward" if with_grad else "eval")

@@ -12,7 +12,7 @@ from tuiwatch.hook.probe import Gate
 
 def install(torch: Any, gate: Gate, tell: Callable[..., object]) -> None:
     """`tell` is given a method of Detector and its arguments. It must never raise."""
-    compiling = internals.compiling_test(torch)
+    compiling, tell = internals.compiling_test(torch), internals.never_compiled(torch, tell)
 
     def wrap_call(original: Any) -> Any:
         is_dispatcher = internals.only_dispatches(original)
@@ -44,8 +44,8 @@ def install(torch: Any, gate: Gate, tell: Callable[..., object]) -> None:
             finally:
                 gate.in_call = False
 
-        internals.never_compile(torch, probed, callees=False)
-        internals.never_compile(torch, call, callees=False)
+        internals.skip_frame(torch, probed)
+        internals.skip_frame(torch, call)
         return call
 
     def wrap_backward(original: Any) -> Any:
@@ -61,7 +61,7 @@ def install(torch: Any, gate: Gate, tell: Callable[..., object]) -> None:
                 gate.in_backward = False
                 tell(Detector.backward_ends, gate.in_call)
 
-        internals.never_compile(torch, backward, callees=False)
+        internals.skip_frame(torch, backward)
         return backward
 
     # An optimizer that steps inside backward, a parameter at a time, is a part of backward.
@@ -73,8 +73,8 @@ def install(torch: Any, gate: Gate, tell: Callable[..., object]) -> None:
         if not compiling() and not gate.in_backward:
             tell(Detector.step_ends)
 
-    for function in (tell, before_step, after_step):
-        internals.never_compile(torch, function)
+    for function in (before_step, after_step):
+        internals.skip_frame(torch, function)
     internals.wrap_module_call(torch, wrap_call)
     internals.wrap_backward(torch, wrap_backward)
     optimizers = importlib.import_module("torch.optim.optimizer")
@@ -84,12 +84,12 @@ def install(torch: Any, gate: Gate, tell: Callable[..., object]) -> None:
 
 def notice_building(torch: Any, built: Callable[[Any, Any], None]) -> None:
     """`built` is given each module that gets a parameter or a child, and the child."""
-    compiling = internals.compiling_test(torch)
+    compiling, built = internals.compiling_test(torch), internals.never_compiled(torch, built)
 
     def registered(module: Any, _name: str, member: Any) -> None:
         if not compiling() and member is not None:
             built(module, member)
 
-    internals.never_compile(torch, registered)
+    internals.skip_frame(torch, registered)
     torch.nn.modules.module.register_module_module_registration_hook(registered)
     torch.nn.modules.module.register_module_parameter_registration_hook(registered)

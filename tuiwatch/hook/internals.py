@@ -117,10 +117,9 @@ class Cuda:
     def intercept_peaks(self, read: Callable[[Any, Any], Stats], reset: Callable[[Any, Any], object]) -> None:
         """Each is given torch's own function and a device. torch looks these up anew for each call."""
         for names, ours in ((_PEAK_READERS, read), (_PEAK_RESETTERS, reset)):
-            never_compile(self._torch, ours)
             for name in names:
                 if original := getattr(self._native, name, None):
-                    setattr(self._native, name, partial(ours, original))
+                    setattr(self._native, name, partial(never_compiled(self._torch, ours), original))
 
     def limit_fraction(self, most: Callable[[int], float]) -> None:
         if self._set_fraction:
@@ -133,14 +132,35 @@ class Cuda:
             self._native._cuda_getMemoryFraction = lambda index: ours(index) or original(index)
 
 
-def never_compile(torch: Any, function: Any, *, callees: bool = True) -> None:
-    """Keep torch.compile from taking a function that runs between its graphs, and those that it calls."""
+def skip_frame(torch: Any, function: Any, *, callees: bool = False) -> bool:
+    """Keep torch.compile from taking a function that runs between its graphs. True if its callees are safe too."""
     frames = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
     if frames and hasattr(frames, "set_code_exec_strategy"):
         skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip if callees else default))
-    elif frames and hasattr(frames, "skip_code"):
+        return callees
+    if frames and hasattr(frames, "skip_code"):
         frames.skip_code(function.__code__)
+        return False
+    return True
+
+
+def never_compiled(torch: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, such that torch.compile takes neither it nor anything that it calls."""
+    if skip_frame(torch, function, callees=True):
+        return function
+    set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
+
+    # Before torch 2.8, callees can be spared only by turning the compiler off.
+    def uncompiled(*arguments: object) -> Any:
+        compiler = set_compiler(None)
+        try:
+            return function(*arguments)
+        finally:
+            set_compiler(compiler)
+
+    skip_frame(torch, uncompiled)
+    return uncompiled
 
 
 def compiling_test(torch: Any) -> Callable[[], bool]:

@@ -26,7 +26,6 @@ class Hook:
     def __init__(self, torch: Any) -> None:
         self.on = True
         self.awake = False
-        self.api_is_marked = False
         self.before_end: Callable[[], None] | None = None
         self.torch = torch
         self.state = State(torch, gate)
@@ -106,6 +105,12 @@ def _uncaught_error() -> str | None:
     return mask_command([f"{type(error).__name__}: {first[:300]}".rstrip(": ")])[0]
 
 
+def _call(function: Callable[..., object], *arguments: object) -> object:
+    return function(*arguments)
+
+
+between_graphs: Callable[..., object] = _call
+"""Calls a function where torch.compile will not take it, once there is a hook."""
 gate = Gate()
 in_child: Callable[[], object] | None = None
 """Called in each forked child, which starts without a hook."""
@@ -121,7 +126,7 @@ def current() -> Hook | None:
 
 def ensure(torch: Any, *, passive: bool = False) -> Hook | None:
     """This process's hook, made if need be. None if it is off."""
-    global _hook, _installed, _broken
+    global _hook, _installed, _broken, between_graphs
     if _hook is None:
         with _starting:
             try:
@@ -130,6 +135,7 @@ def ensure(torch: Any, *, passive: bool = False) -> Hook | None:
                     _hook.state.ledger.passive = passive
                     if not _installed:
                         _installed = True
+                        between_graphs = internals.never_compiled(torch, _call)
                         entries.install(torch, gate, _tell)
                         _hook.state.cuda.when_started(_cuda_started)
             except Exception as error:

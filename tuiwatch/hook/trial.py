@@ -84,7 +84,7 @@ class Trial:
 def observe(torch: Any, tell: Callable[..., None]) -> None:
     """`tell` is given a method of Trial and its arguments."""
     depth = [0]
-    compiling = internals.compiling_test(torch)
+    compiling, tell = internals.compiling_test(torch), internals.never_compiled(torch, tell)
 
     def wrap(original: Any) -> Any:
         @functools.wraps(original)
@@ -107,7 +107,7 @@ def observe(torch: Any, tell: Callable[..., None]) -> None:
 
     internals.wrap_moving(torch, wrap)
     torch.optim.Optimizer.add_param_group = wrap(torch.optim.Optimizer.add_param_group)
-    internals.never_compile(torch, before_step)
+    internals.skip_frame(torch, before_step)
     sys.modules["torch.optim.optimizer"].register_optimizer_step_pre_hook(before_step)
 
 
