@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: run test lint screenshots
+.PHONY: run test lint bench screenshots
 
 run: $(READY)
 	@$(BIN)/python examples/watch_training.py
@@ -15,6 +15,11 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: $(READY)
+	$(BIN)/pip install -q -e '.[bench]'
+	PYTHONPATH=tests $(BIN)/python benchmarks/peers.py
+	PYTHONPATH=tests $(BIN)/python benchmarks/monitor_limits.py
 
 screenshots: $(READY)
 	PYTHONPATH=tests $(BIN)/python screenshots/make.py
