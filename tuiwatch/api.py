@@ -2,7 +2,8 @@
 
 import os
 
-from tuiwatch.hook.api import disabled, refresh
+from tuiwatch.hook.api import refresh
+from tuiwatch.hook.switch import disabled
 
 
 def snapshot(path: str | os.PathLike[str] | None = None) -> str:

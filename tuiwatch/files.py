@@ -2,6 +2,7 @@
 
 import errno
 import os
+import select
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -52,6 +53,15 @@ def create_new(path: str | os.PathLike[str], content: str | bytes, mode: int | N
         while not _claim(draft, name):
             name = f"{stem}-{next(numbers)}{extension}"
     return name
+
+
+def write_all(target: int, data: bytes) -> None:
+    """To a descriptor, even one that another program has made non-blocking."""
+    while data:
+        try:
+            data = data[os.write(target, data) :]
+        except BlockingIOError:
+            select.select([], [target], [])
 
 
 def read_text(path: str, limit_bytes: int) -> str:

@@ -12,6 +12,7 @@ from typing import NamedTuple, NoReturn
 
 import tuiwatch
 from tuiwatch.cli.errors import UserError
+from tuiwatch.hook.switch import disabled
 
 NOT_EXECUTABLE = 126
 NOT_FOUND = 127
@@ -44,7 +45,7 @@ def prepare(command: Sequence[str], options: HookOptions, environment: Mapping[s
     given = dict(inherited_environment() if environment is None else environment)
     argv = _arguments(command, given)
     program = _program(argv[0], given)
-    if given.get("TUIWATCH_DISABLE", "").lower() not in ("", "0", "false", "no"):
+    if disabled(given):
         return Launch(program, argv, given)
     if os.pathsep in BOOT:
         return Launch(program, argv, given, f"the hook cannot load from {BOOT}, as PYTHONPATH cannot hold a colon.")

@@ -3,14 +3,13 @@
 import argparse
 import json
 import socket
-import sys
 import time
-from contextlib import suppress
 from dataclasses import replace
 
 from tuiwatch.analysis.summary import Rank, Summary, state_of
 from tuiwatch.cli.errors import FAILED, UserError
 from tuiwatch.cli.output import emit, stdout_needs_ascii
+from tuiwatch.cli.progress import Progress
 from tuiwatch.cli.snapshot import DEFAULT_WIDTH, parse_width
 from tuiwatch.cli.sources import Source, read_source
 from tuiwatch.collect import procfs
@@ -19,7 +18,6 @@ from tuiwatch.places import last_state_directory
 from tuiwatch.recording.last_states import latest_launch, read_last_states
 from tuiwatch.render.collectives import collectives_text
 from tuiwatch.render.report import report_text
-from tuiwatch.render.text import clean
 
 EXAMPLES = """\
   tuiwatch report                why last night's job died
@@ -61,9 +59,8 @@ def _latest_jobs() -> list[Job]:
         jobs, skipped = read_last_states(directory)
     except OSError as error:
         raise UserError(f"cannot read {directory}: {error.strerror}.", FAILED) from error
-    for reason in skipped if sys.stderr else ():
-        with suppress(OSError):
-            print(f"tuiwatch: {clean(reason)}", file=sys.stderr)
+    for reason in skipped:
+        Progress().say(f"tuiwatch: {reason}")
     if not jobs:
         raise UserError(f"no job has left its state in {directory}. Start one with: tuiwatch run COMMAND", FAILED)
     return latest_launch(jobs)

@@ -13,6 +13,8 @@ import tty
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
+from tuiwatch.files import write_all
+
 _NUMBER = re.compile(r"[-+]?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:[eE][-+]?\d+)?")
 # What makes 1.2k, 1:23 or 3,5 another number than their first digits.
 _GOES_ON = re.compile(r"[kKMG]\b|[:,.]\d")
@@ -75,7 +77,7 @@ class Tap:
                 if not (data := os.read(source, 1 << 16)):
                     break
                 late_reads += is_late
-                _write_all(target, data)
+                write_all(target, data)
                 *lines, partial = re.split(rb"[\r\n]", partial[-_LONGEST_LINE_BYTES:] + data)
                 for line in lines:
                     self._take(line)
@@ -102,11 +104,3 @@ class Tap:
                 else:
                     self.values = {other: each for other, each in self.values.items() if other != name}
                     self.doubts[name] = taken[:40]
-
-
-def _write_all(target: int, data: bytes) -> None:
-    while data:
-        try:
-            data = data[os.write(target, data) :]
-        except BlockingIOError:
-            select.select([], [target], [])

@@ -13,7 +13,6 @@ from typing import Any
 import pynvml
 
 OK = 0
-INVALID_ARGUMENT = 2
 NOT_SUPPORTED = 3
 NO_PERMISSION = 4
 NOT_FOUND = 6

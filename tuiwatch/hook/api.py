@@ -3,22 +3,18 @@
 import functools
 import importlib
 import math
-import os
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from tuiwatch.hook import internals, runtime
 from tuiwatch.hook.budget import Budget, trial_cap_bytes
+from tuiwatch.hook.switch import disabled
 from tuiwatch.units import parse_size
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _LONGEST_NAME, _LONGEST_MARK = 60, 200
-
-
-def disabled() -> bool:
-    return os.environ.get("TUIWATCH_DISABLE", "").lower() not in ("", "0", "false", "no")
 
 
 def watch(model: Any = None, optimizer: Any = None, *, layers: bool = False, passive: bool = False) -> None:

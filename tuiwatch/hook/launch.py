@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from tuiwatch.hook import entries, runtime
-from tuiwatch.hook.api import disabled
 from tuiwatch.hook.budget import DEFAULT_RESERVE_BYTES, Budget, trial_cap_bytes
+from tuiwatch.hook.switch import disabled
 from tuiwatch.hook.trial import Trial, observe
 
 _trial: Trial | None = None

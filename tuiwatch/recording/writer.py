@@ -13,6 +13,7 @@ from dataclasses import replace
 from itertools import count
 from typing import Protocol
 
+from tuiwatch.files import write_all
 from tuiwatch.model.frame import Frame
 from tuiwatch.model.recording import Digest, Header
 from tuiwatch.recording.members import Encoder
@@ -89,7 +90,7 @@ class Writer:
 
     def _append(self, data: bytes) -> None:
         self._broken = True
-        _write_all(self._file, data)
+        write_all(self._file, data)
         self._size, self._crc, self._broken = self._size + len(data), zlib.crc32(data, self._crc), False
 
     def _finish_member(self, encoder: Encoder) -> None:
@@ -98,13 +99,8 @@ class Writer:
         os.fsync(self._file)
         entry = {"offset": self._offset, "size": self._size, "crc": self._crc, "digest": self._digests.take()}
         self._offset, self._size, self._crc = self._offset + self._size, 0, 0
-        _write_all(self._index, dumps(entry) + b"\n")
+        write_all(self._index, dumps(entry) + b"\n")
 
 
 def _create(path: str) -> int:
     return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-
-
-def _write_all(file: int, data: bytes) -> None:
-    while data:
-        data = data[os.write(file, data) :]

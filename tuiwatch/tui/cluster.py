@@ -10,7 +10,7 @@ from tuiwatch.model.frame import Frame
 from tuiwatch.render.cluster import ClusterView, Surveyed, cluster_screen, cluster_text, survey
 from tuiwatch.render.jobs import grid_columns
 from tuiwatch.render.text import Row, exactly, finish
-from tuiwatch.tui.controller import Controller
+from tuiwatch.tui.controller import Controller, saving
 from tuiwatch.tui.keys import moves
 
 _PAGES = {"?": "help", "h": "help", "f": "findings"}
@@ -46,11 +46,8 @@ class ClusterController:
     def show(self, nodes: Cluster) -> None:
         with self._lock:
             for node in nodes:
-                if (
-                    node.frame
-                    and (given := self._given.get(node.target)) is not node
-                    and (given is None or given.frame is not node.frame or given.error != node.error)
-                ):
+                given = self._given.get(node.target)
+                if node.frame and (given is None or given.frame is not node.frame or given.error != node.error):
                     self._given[node.target] = node
                     self._monitor_of(node).show(_annotated(node.frame, node))
             if not self._view.paused:
@@ -113,13 +110,8 @@ class ClusterController:
         if key == " ":
             return replace(view, paused=not view.paused)
         if key == "s":
-            try:
-                return replace(
-                    view,
-                    message=f"Saved {self._save_snapshot(cluster_text(cluster.nodes, ascii_only=self._ascii_only))}",
-                )
-            except OSError as error:
-                return replace(view, message=f"Could not save the snapshot: {error.strerror or error}")
+            text = cluster_text(cluster.nodes, ascii_only=self._ascii_only)
+            return replace(view, message=saving(self._save_snapshot, text))
         if view.page:
             return (
                 replace(view, page=None)

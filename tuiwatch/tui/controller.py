@@ -170,9 +170,14 @@ class Controller:
             self._held = None if view.paused else (frame, history.copy())
             return replace(view, paused=not view.paused)
         if key == "s" and not view.typing:
-            try:
-                path = self._actions.save_snapshot(snapshot_text(frame, history, ascii_only=self._ascii_only))
-            except OSError as error:
-                return replace(view, message=f"Could not save the snapshot: {error.strerror or error}")
-            return replace(view, message=f"Saved {path}")
+            text = snapshot_text(frame, history, ascii_only=self._ascii_only)
+            return replace(view, message=saving(self._actions.save_snapshot, text))
         return navigate(view, key, frame, self._page_rows)
+
+
+def saving(save_snapshot: Callable[[str], str], text: str) -> str:
+    """Save the text, and say how that went."""
+    try:
+        return f"Saved {save_snapshot(text)}"
+    except OSError as error:
+        return f"Could not save the snapshot: {error.strerror or error}"
