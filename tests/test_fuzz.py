@@ -21,7 +21,7 @@ from tuiwatch.units import parse_size
 from tuiwatch.wire import frames as link
 from tuiwatch.wire.changes import change
 from tuiwatch.wire.codec import WireError, dumps
-from tuiwatch.wire.stream import JobReader, message
+from tuiwatch.wire.jobs import JobReader, message
 
 ODD = st.sampled_from(
     [None, True, -1, 0, 1 << 64, 1 << 70, 1e308, -1e18, 0.5, "", "\ud800", "\x1b[2J", [], [[]], [0], {}, {"pid": 1}]

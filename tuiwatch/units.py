@@ -1,6 +1,7 @@
-"""Sizes, counts and durations as people read them."""
+"""Sizes, counts, durations and lists of GPUs as people read them."""
 
 import re
+from collections.abc import Iterable
 
 KIB = 1 << 10
 MIB = 1 << 20
@@ -73,3 +74,9 @@ def duration(seconds: float | None) -> str:
     if hours:
         return f"{hours}h{minutes:02}m"
     return f"{minutes}m{rest:02}s" if minutes else f"{rest}s"
+
+
+def named_gpus(indices: Iterable[int]) -> str:
+    """`GPU 3`, `GPUs 0, 1 and 3`."""
+    *others, last = map(str, sorted(set(indices)))
+    return f"GPUs {', '.join(others)} and {last}" if others else f"GPU {last}"

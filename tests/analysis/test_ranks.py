@@ -14,7 +14,7 @@ from tuiwatch.analysis.jobs import distributed_jobs
 from tuiwatch.model.cluster import Node
 from tuiwatch.model.job import Ending, Group, Pace, Place, Stall
 from tuiwatch.ranks import group_of, rank_of
-from tuiwatch.render.cluster import cluster_document, cluster_text
+from tuiwatch.render.cluster_snapshot import cluster_document, cluster_text
 from tuiwatch.render.text import plain_text
 from tuiwatch.tui.cluster import ClusterController
 from tuiwatch.tui.controller import Actions, Controller

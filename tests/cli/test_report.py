@@ -8,7 +8,7 @@ import pytest
 from support.commands import GIB, tuiwatch
 from support.frames import NOW, job, oom, stages
 from tuiwatch.model.job import Ending, Pace
-from tuiwatch.wire.stream import message
+from tuiwatch.wire.jobs import message
 
 
 @pytest.fixture

@@ -67,7 +67,7 @@ def test_a_stale_socket_in_a_private_tmp_is_left_and_a_live_one_found(node, watc
     source = """
         import os, socket
         from tuiwatch.model.job import Job
-        from tuiwatch.wire.stream import message
+        from tuiwatch.wire.jobs import message
         from tuiwatch import places
         assert os.system("mount -t tmpfs none /tmp && mkdir /tmp/tuiwatch-7") == 0
         stale, live = socket.socket(socket.AF_UNIX), socket.socket(socket.AF_UNIX)

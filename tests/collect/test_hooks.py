@@ -12,7 +12,7 @@ from tuiwatch import places
 from tuiwatch.collect import departures, link, procfs
 from tuiwatch.model.job import Allocator, Ending, Job
 from tuiwatch.model.layers import Layer, Model
-from tuiwatch.wire.stream import message
+from tuiwatch.wire.jobs import message
 
 ME = os.getpid()
 JOB = Job(pid=7, started=1.0, time=2.0, step=1)

@@ -3,7 +3,7 @@ from pathlib import Path
 
 from support.frames import NOW, job
 from tuiwatch.recording.last_states import latest_launch, read_last_states
-from tuiwatch.wire.stream import message
+from tuiwatch.wire.jobs import message
 
 
 def test_a_version_1_file_stays_readable():

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from support.commands import eventually
 from tuiwatch import places
-from tuiwatch.wire.stream import JobReader
+from tuiwatch.wire.jobs import JobReader
 
 PRELUDE = """\
 import json, sys, time

@@ -7,7 +7,7 @@ from support.frames import job, values
 from tuiwatch.model.frame import Frame
 from tuiwatch.model.job import Job
 from tuiwatch.wire.codec import WireError, decode, dumps, loads
-from tuiwatch.wire.stream import MESSAGE_LIMIT_BYTES, JobReader, message
+from tuiwatch.wire.jobs import MESSAGE_LIMIT_BYTES, JobReader, message
 
 
 @given(values(Frame))

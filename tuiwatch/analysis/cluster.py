@@ -1,11 +1,28 @@
-"""What is wrong across several hosts."""
+"""The jobs of several hosts, and what is wrong across them."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from tuiwatch.analysis.findings import Finding, findings
 from tuiwatch.analysis.findings.ranks import KINDS, rank_findings
-from tuiwatch.analysis.jobs import distributed_jobs
+from tuiwatch.analysis.jobs import Distributed, distributed_jobs
 from tuiwatch.model.cluster import Cluster
+
+
+@dataclass(frozen=True, slots=True)
+class Survey:
+    """A cluster with what is derived from it, which a key press need not derive again."""
+
+    nodes: Cluster
+    jobs: Sequence[Distributed]
+    findings: Sequence[Finding]
+
+    def job(self, key: tuple[str, ...] | None) -> Distributed | None:
+        return next((job for job in self.jobs if job.key == key), None)
+
+
+def survey(nodes: Cluster) -> Survey:
+    return Survey(nodes, distributed_jobs(nodes), cluster_findings(nodes))
 
 
 def cluster_findings(cluster: Cluster) -> list[Finding]:

@@ -41,7 +41,7 @@ class Digester:
         return digest
 
     def _add_gpus(self, frame: Frame, step_s: float) -> None:
-        occupied = {use.index for process in frame.processes for use in process.gpus if use.kind != "G"}
+        occupied = {use.index for process in frame.processes for use in process.gpus if use.computes}
         for gpu in frame.gpus:
             if gpu.state != "ok":
                 continue
@@ -69,7 +69,7 @@ class Digester:
                 max(was.most_reserved_bytes, device.reserved_bytes),
                 _most(was.most_driver_bytes, device.driver_bytes),
             )
-        computes = process.job is not None or any(use.kind != "G" for use in process.gpus)
+        computes = process.job is not None or any(use.computes for use in process.gpus)
         used_bytes = _most(old.most_used_bytes, process.used_bytes and max(-1, min(process.used_bytes, 1 << 63)))
         self._processes[key] = ProcessDigest(*key, now, used_bytes, computes, tuple(devices.values()))
 

@@ -9,10 +9,6 @@ from tuiwatch.units import MIB
 T = TypeVar("T")
 
 
-def fold(layers: Iterable[Layer]) -> list[Layer]:
-    return [summed(run) for run in runs(layers, alike)]
-
-
 def runs(items: Iterable[T], follows: Callable[[T, T], bool]) -> list[list[T]]:
     found: list[list[T]] = []
     for item in items:

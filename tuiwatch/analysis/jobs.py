@@ -21,10 +21,6 @@ class Member(NamedTuple):
             return self.process.used_bytes
         return sum(device.reserved_bytes for device in job.devices)
 
-    @property
-    def has_ended(self) -> bool:
-        return bool(self.process.job and self.process.job.ending)
-
 
 @dataclass(frozen=True, slots=True)
 class Distributed:
@@ -51,7 +47,9 @@ class Distributed:
 
     @property
     def samples_per_s(self) -> float | None:
-        jobs = (member.process.job for member in self.members if not member.has_ended and member.node.error is None)
+        jobs = (
+            member.process.job for member in self.members if not member.process.has_ended and member.node.error is None
+        )
         rates = [job.pace.samples_per_s for job in jobs if job and job.pace and job.pace.samples_per_s]
         return sum(rates) if rates else None
 
@@ -85,7 +83,7 @@ def _current(members: list[Member]) -> tuple[Member, ...]:
     """Without the remains of an earlier run, which had the same address: they ended before this one began."""
     begun: dict[str, float] = {}
     for member in members:
-        if not member.has_ended and (started := member.process.started) is not None:
+        if not member.process.has_ended and (started := member.process.started) is not None:
             begun[member.node.target] = min(started, begun.get(member.node.target, started))
 
     def is_old(member: Member) -> bool:
@@ -96,4 +94,9 @@ def _current(members: list[Member]) -> tuple[Member, ...]:
 
 
 def _claim(member: Member) -> tuple[bool, bool, bool, int]:
-    return member.node.error is None, not member.has_ended, member.process.job is not None, member.memory_bytes or 0
+    return (
+        member.node.error is None,
+        not member.process.has_ended,
+        member.process.job is not None,
+        member.memory_bytes or 0,
+    )

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from tuiwatch.analysis.findings import Finding, findings
 from tuiwatch.analysis.jobs import extremes
-from tuiwatch.analysis.summary import Rank, Summary, state_of
+from tuiwatch.analysis.summary import Rank, Summary
 from tuiwatch.model.frame import Frame
 from tuiwatch.model.job import Job
 from tuiwatch.model.recording import Digest, Header, Moment, ProcessDigest
@@ -114,7 +114,7 @@ def _ranks(node: Recorded, processes: Iterable[ProcessDigest], end: float) -> It
         if job := process.job:
             # A launcher or a helper may load torch, and never use a GPU or take a step.
             if job.devices or job.step or seen.most_used_bytes is not None or job.stages:
-                state = "unknown" if job.ending is None and seen.last_seen < end else state_of(job.ending)
+                state = "unknown" if job.ending is None and seen.last_seen < end else job.state
                 yield Rank(
                     replace(job, pid=process.pid, host=frame.host.name),
                     state,

@@ -8,13 +8,9 @@ from tuiwatch.analysis.findings import Finding, findings
 from tuiwatch.analysis.ooms import oom_events, outcome
 from tuiwatch.model.frame import Frame, Host, Process
 from tuiwatch.model.gpu import Driver
-from tuiwatch.model.job import Ending, Job
+from tuiwatch.model.job import Job
 
 State = Literal["running", "ended", "failed", "killed", "unknown"]
-
-
-def state_of(ending: Ending | None) -> State:
-    return "running" if ending is None else "killed" if ending.killed else "failed" if ending.error else "ended"
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +30,7 @@ class Rank:
 
     @property
     def peak_allocated_bytes(self) -> int | None:
-        return sum(device.peak_allocated_bytes for device in self.job.devices) if self.job.devices else None
+        return self.job.peak_allocated_bytes
 
     @property
     def samples_per_s(self) -> float | None:

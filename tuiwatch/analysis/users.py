@@ -22,7 +22,7 @@ def user_totals(frame: Frame) -> list[UserTotal]:
     """The largest holder first. An ended job holds nothing."""
     groups: dict[str | None, list[Process]] = {}
     for process in frame.processes:
-        if not (process.job and process.job.ending):
+        if not process.has_ended:
             groups.setdefault(process.user, []).append(process)
     totals = (_total(user, own) for user, own in groups.items())
     return sorted(totals, key=lambda total: (-(total.used_bytes or 0), total.user is None, total.user))

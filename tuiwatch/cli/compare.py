@@ -1,14 +1,14 @@
 """Set recorded runs, or nccl-tests logs, side by side. The first is the baseline."""
 
 import argparse
-import json
 import math
 from contextlib import suppress
 
 from tuiwatch.analysis.comparison import Figure, compare_logs, compare_runs, regressions, unchecked
 from tuiwatch.analysis.summary import Summary
 from tuiwatch.cli.errors import FAILED, UserError
-from tuiwatch.cli.output import emit, stdout_needs_ascii
+from tuiwatch.cli.options import add_output
+from tuiwatch.cli.output import emit, json_text, needs_ascii
 from tuiwatch.cli.progress import Progress
 from tuiwatch.cli.sources import Source, read_source
 from tuiwatch.render.comparison import comparison_csv, comparison_markdown, comparison_text
@@ -25,14 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("others", metavar="B", nargs="+", help="more of the same kind")
     gate = "exit 1 if peak memory rose, or throughput fell, by more"
     parser.add_argument("--fail-over", metavar="PERCENT", type=_percent, help=gate)
-    parser.add_argument("-o", "--output", metavar="FILE", help="write FILE, whole or not at all, instead of printing")
-    form = parser.add_mutually_exclusive_group()
-    for name in ("markdown", "csv", "json"):
-        form.add_argument(
-            f"--{name}",
-            action="store_true",
-            help=f"{name.upper() if name != 'markdown' else 'Markdown'} instead of text",
-        )
+    add_output(parser, "markdown", "csv", width=False)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -43,14 +36,11 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         runs = [{"name": name, **source.document} for name, source in zip(names, sources, strict=True)]
         changes = {each.name: [each.change_percent(place) for place in range(len(names))] for each in figures}
-        text = (
-            json.dumps({"schema": SCHEMA, "runs": runs, "change_percent": changes, "regressions": failures}, indent=2)
-            + "\n"
-        )
+        text = json_text({"schema": SCHEMA, "runs": runs, "change_percent": changes, "regressions": failures})
     elif arguments.markdown or arguments.csv:
         text = (comparison_csv if arguments.csv else comparison_markdown)(figures, names)
     else:
-        text = comparison_text(figures, names, arguments.output in (None, "-") and stdout_needs_ascii())
+        text = comparison_text(figures, names, needs_ascii(arguments))
     emit(text, arguments.output)
     for failure in failures:
         Progress().say(f"tuiwatch: {failure}.")

@@ -4,6 +4,8 @@ import argparse
 import os
 
 import tuiwatch
+from tuiwatch.cli.options import add_ascii
+from tuiwatch.cli.output import needs_ascii
 from tuiwatch.cli.replay import play
 from tuiwatch.cli.sources import recordings_in
 
@@ -15,8 +17,8 @@ _FROM_S = 35
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--ascii", action="store_true", help="draw with ASCII only")
+    add_ascii(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    return play(recordings_in(DIRECTORY)[0], "DEMO, simulated", ascii_only=arguments.ascii, from_s=_FROM_S)
+    return play(recordings_in(DIRECTORY)[0], "DEMO, simulated", ascii_only=needs_ascii(arguments), from_s=_FROM_S)

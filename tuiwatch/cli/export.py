@@ -10,8 +10,8 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, NamedTuple
 
 from tuiwatch.cli.errors import FAILED, UserError
+from tuiwatch.cli.options import add_interval
 from tuiwatch.cli.progress import Progress
-from tuiwatch.cli.values import parse_seconds
 from tuiwatch.collect.collector import Collector
 from tuiwatch.render.metrics import OomTally, families
 
@@ -52,9 +52,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default=Address(_LOOPBACK, 9835),
         help="loopback unless a host is given (default: %(default)s)",
     )
-    parser.add_argument(
-        "--interval", metavar="S", type=parse_seconds, default=1.0, help="seconds between samples (default: 1)"
-    )
+    add_interval(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -70,7 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
         Progress().say(f"Serving http://{Address(arguments.listen.host, server.server_port)}/metrics. Ctrl-C stops.")
 
         def keep_sampling() -> None:
-            while not stopping.wait(min(arguments.interval, threading.TIMEOUT_MAX)):
+            while not stopping.wait(arguments.interval):
                 latest.sample()
 
         threading.Thread(target=keep_sampling, name="tuiwatch-export", daemon=True).start()

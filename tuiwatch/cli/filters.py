@@ -22,11 +22,17 @@ def selection_of(arguments: argparse.Namespace) -> Selection:
 
 
 def require_gpus(selection: Selection, frame: Frame) -> None:
-    """Refuse an index that the machine lacks. A frame with no GPUs at all explains itself."""
+    if lack := lacking_gpus(selection, frame):
+        raise UserError(lack)
+
+
+def lacking_gpus(selection: Selection, frame: Frame) -> str | None:
+    """In words, the indices that the machine lacks. A frame with no GPUs at all explains itself."""
     present = [gpu.index for gpu in frame.gpus]
     if present and (missing := sorted(selection.gpus.difference(present))):
         wanted, there = (", ".join(map(str, indices)) for indices in (missing, present))
-        raise UserError(f"there is no GPU {wanted} on {frame.host.name}. Its GPUs are: {there}.")
+        return f"there is no GPU {wanted} on {frame.host.name}. Its GPUs are: {there}."
+    return None
 
 
 def _names(text: str) -> list[str]:

@@ -4,16 +4,15 @@
 so its side effects happen."""
 
 import argparse
-import json
 import os
 import signal
 from collections.abc import Sequence
 from dataclasses import replace
 
 from tuiwatch.cli.errors import FAILED, UserError
-from tuiwatch.cli.output import emit, stdout_needs_ascii
+from tuiwatch.cli.options import add_output, parse_before_command
+from tuiwatch.cli.output import emit, json_text, needs_ascii
 from tuiwatch.cli.progress import Progress
-from tuiwatch.cli.snapshot import DEFAULT_WIDTH, parse_width
 from tuiwatch.cli.trials import Trials
 from tuiwatch.cli.values import parse_count, parse_seconds, parse_size_option
 from tuiwatch.collect.collector import Collector
@@ -69,20 +68,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--force", action="store_true", help="run even on a GPU that someone is computing on")
     add("--logs", metavar="DIR", help="where the trials' output goes (default: a new temporary folder)")
-    form = parser.add_mutually_exclusive_group()
-    form.add_argument("--json", action="store_true", help="JSON instead of text")
-    form.add_argument("--markdown", action="store_true", help="Markdown instead of text")
-    add("--width", metavar="N", type=parse_width, default=DEFAULT_WIDTH, help="columns (default: 80)")
+    add_output(parser, "markdown")
 
 
 def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
-    end = words.index("--") if "--" in words else len(words)
-    arguments, strays = parser.parse_known_args(words[:end])
-    if strays:
-        parser.error(f"unrecognized arguments: {' '.join(strays)}. The command goes after --")
+    arguments = parse_before_command(parser, words)
     if arguments.overhead is not None and not arguments.cards:
         parser.error("--overhead describes the cards of --cards, so it needs that too")
-    arguments.command = words[end + 1 :]
     return arguments
 
 
@@ -112,9 +104,15 @@ def run(arguments: argparse.Namespace) -> int:
 
     result = Fit(cards, tuple(judge.trials), tuple(judge.searches), interrupted)
     if arguments.json:
-        emit(json.dumps(fit_document(result), indent=2) + "\n")
+        text = json_text(fit_document(result))
     else:
-        emit(fit_markdown(result) if arguments.markdown else fit_text(result, arguments.width, stdout_needs_ascii()))
+        text = fit_markdown(result) if arguments.markdown else fit_text(result, arguments.width, needs_ascii(arguments))
+    try:
+        emit(text, arguments.output)
+    except UserError:
+        if arguments.output not in (None, "-"):
+            emit(text)  # the trials may have taken hours
+        raise
     if interrupted:
         return 128 + signal.SIGINT
     return FAILED if all(trial.status == "failed" for trial in result.trials) else 0
@@ -150,7 +148,7 @@ def _machine(arguments: argparse.Namespace, template: configs.Template) -> tuple
         )
     indices = {gpu.index for gpu in frame.gpus if gpu in devices}
     others = [(process, use) for process in frame.processes for use in process.gpus if use.index in indices]
-    if (computing := [pair for pair in others if pair[1].kind != "G"]) and not arguments.force:
+    if (computing := [pair for pair in others if pair[1].computes]) and not arguments.force:
         (process, _), busy = computing[0], {use.index for _, use in computing}
         free = ",".join(map(str, sorted(indices - busy)))
         advice = f"Choose free ones with CUDA_VISIBLE_DEVICES={free}, or pass" if free else "Wait, or pass"

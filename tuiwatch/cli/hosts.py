@@ -1,25 +1,21 @@
-"""The options that name other hosts, and what the monitor, `snapshot` and `record` do with them.
+"""The options that name other hosts, for the monitor, `snapshot` and `record`.
 
 Every local start imports this, so the rest is imported only where it is used.
 """
 
 import argparse
-import threading
-import time
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tuiwatch.cli.errors import FAILED, UserError
-from tuiwatch.cli.filters import selection_of
-from tuiwatch.cli.output import emit, stdout_takes_colour
+from tuiwatch.cli.filters import lacking_gpus, selection_of
 
 if TYPE_CHECKING:
     from tuiwatch.collect.remote import Remotes
     from tuiwatch.model.cluster import Cluster
+    from tuiwatch.model.frame import Frame
 
 _LARGEST_HOSTFILE_BYTES = 1 << 20
-_FIRST_SCREEN_S = 0.5
 
 
 def add_hosts(parser: argparse.ArgumentParser) -> None:
@@ -37,80 +33,14 @@ def names_hosts(arguments: argparse.Namespace) -> bool:
     return named
 
 
-def print_hosts(
-    arguments: argparse.Namespace, *, width: int, ascii_only: bool, as_json: bool = False, output: str | None = None
-) -> int:
-    import json
-
-    with _remotes(arguments, 1.0, details=True) as remotes:
-        from tuiwatch.render.cluster import cluster_document, cluster_text
-
-        nodes = remotes.wait()
-    text = json.dumps(cluster_document(nodes), indent=2) + "\n" if as_json else cluster_text(nodes, width, ascii_only)
-    emit(text, output)
-    _require_an_answer(nodes)
-    return 0
-
-
-def watch_hosts(arguments: argparse.Namespace, save_snapshot: Callable[[str], str], *, ascii_only: bool) -> int:
-    from tuiwatch.cli.recorder import Recorders
-    from tuiwatch.tui.cluster import ClusterController
-    from tuiwatch.tui.controller import Actions, Controller
-    from tuiwatch.tui.monitor import run_monitor
-
-    actions = Actions(save_snapshot, lambda _: None)
-    screens = ClusterController(
-        lambda: Controller(actions, ascii_only=ascii_only), save_snapshot, ascii_only=ascii_only
-    )
-    remotes = _remotes(arguments, arguments.interval)
-    with ExitStack() as stack:
-        recorders = None if arguments.record is None else stack.enter_context(closing(Recorders(arguments.record)))
-        stack.enter_context(remotes).wait(_FIRST_SCREEN_S)
-
-        def sample() -> "Cluster":
-            return recorders.passing(remotes.sample()) if recorders else remotes.sample()
-
-        # However slow the samples, a host that connects or fails shows within a second.
-        return run_monitor(screens, sample, min(arguments.interval, 1.0), colour=stdout_takes_colour())
-
-
-def record_hosts(arguments: argparse.Namespace, stopping: threading.Event) -> int:
-    from tuiwatch.cli.progress import Progress
-    from tuiwatch.cli.recorder import Recorders
-    from tuiwatch.collect.remote.remotes import CONNECTING
-
-    remotes, progress = _remotes(arguments, arguments.interval), Progress()
-    failing: set[str] = set()
-    with closing(Recorders(arguments.directory)) as recorders, remotes:
-        progress.say(f"Recording into {arguments.directory}, a file a host. Ctrl-C stops.")
-        end = None
-        while True:
-            recorders.passing(nodes := remotes.sample())
-            for node in nodes:
-                if node.error != CONNECTING and bool(node.error) != (node.target in failing):
-                    failing ^= {node.target}
-                    progress.say(f"{node.target}: {node.error or 'connected'}")
-            # Logging in does not count toward the duration.
-            if end is None and remotes.has_heard_all:
-                end = time.monotonic() + arguments.duration
-            if recorders.error or stopping.is_set() or (end is not None and time.monotonic() >= end):
-                break
-            stopping.wait(min(arguments.interval / 4, 0.25))
-        recorders.passing(nodes := remotes.sample())
-    if recorders.error:
-        raise UserError(f"{recorders.error}.", FAILED)
-    _require_an_answer(nodes)
-    return 0
-
-
-def _require_an_answer(nodes: "Cluster") -> None:
+def require_an_answer(nodes: "Cluster") -> None:
     if not any(node.frame for node in nodes):
         from tuiwatch.render.text import clean
 
         raise UserError(clean(f"no host answered. {nodes[0].target}: {nodes[0].error}"), FAILED)
 
 
-def _remotes(arguments: argparse.Namespace, interval_s: float, *, details: bool = False) -> "Remotes":
+def remotes_of(arguments: argparse.Namespace, interval_s: float, *, details: bool = False) -> "Remotes":
     import shlex
     import shutil
 
@@ -123,7 +53,13 @@ def _remotes(arguments: argparse.Namespace, interval_s: float, *, details: bool 
         raise UserError(f"--ssh: {str(error).lower()}.") from None
     if not ssh or not shutil.which(ssh[0]):
         raise UserError(f"there is no program {''.join(ssh[:1])!r}. Install OpenSSH's client, or give --ssh COMMAND.")
-    prepare = selection_of(arguments).apply
+    selection = selection_of(arguments)
+
+    def prepare(frame: "Frame") -> "Frame":
+        """Hosts may differ, so a GPU that one lacks is no mistake in the options."""
+        chosen, lack = selection.apply(frame), lacking_gpus(selection, frame)
+        return replace(chosen, notes=(f"Note that {lack}", *chosen.notes)) if lack else chosen
+
     return Remotes(targets, ssh=ssh, remote=arguments.remote, interval_s=interval_s, details=details, prepare=prepare)
 
 

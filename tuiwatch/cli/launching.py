@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from typing import NamedTuple, NoReturn
 
 import tuiwatch
+from tuiwatch.cli.environment import inherited_environment
 from tuiwatch.cli.errors import UserError
 from tuiwatch.hook.switch import disabled
 
@@ -21,7 +22,6 @@ _BOOT_TAIL = os.path.join("tuiwatch", "hook", "boot")
 BOOT = os.path.join(os.path.dirname(os.path.abspath(tuiwatch.__file__)), "hook", "boot")
 
 _PYTHON = re.compile(r"(python|pypy)[\d.]*[dt]?")
-_COERCED_LOCALES = ("C.UTF-8", "C.utf8", "UTF-8")
 
 
 class HookOptions(NamedTuple):
@@ -84,23 +84,6 @@ def _is_text(path: str) -> bool:
             return b"\0" not in file.readline(256)
     except OSError:
         return False
-
-
-def inherited_environment() -> dict[str, str]:
-    """Without the LC_CTYPE that Python gives itself in the C locale."""
-    environment = dict(os.environ)
-    if environment.get("LC_CTYPE") not in _COERCED_LOCALES:
-        return environment
-    try:
-        with open("/proc/self/environ", "rb") as file:
-            entries = file.read().split(b"\0")
-    except OSError:
-        return environment
-    del environment["LC_CTYPE"]
-    for name, _, value in (entry.partition(b"=") for entry in entries):
-        if name == b"LC_CTYPE":
-            environment.setdefault("LC_CTYPE", os.fsdecode(value))
-    return environment
 
 
 def _hooked(environment: Mapping[str, str], options: HookOptions) -> dict[str, str]:

@@ -5,18 +5,15 @@ counters, a layer map and a memory graph. Press ? in the monitor for the keys.""
 
 import argparse
 import os
-import re
-import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing
 from functools import partial
 
-from tuiwatch.analysis.selection import Selection
 from tuiwatch.cli.errors import UserError
 from tuiwatch.cli.filters import add_filters, require_gpus, selection_of
-from tuiwatch.cli.hosts import add_hosts, names_hosts, print_hosts, watch_hosts
-from tuiwatch.cli.output import stdout_needs_ascii, stdout_takes_colour
-from tuiwatch.files import create_new
+from tuiwatch.cli.hosts import add_hosts, names_hosts, remotes_of
+from tuiwatch.cli.options import DEFAULT_WIDTH, add_ascii, add_interval
+from tuiwatch.cli.output import needs_ascii, save_snapshot, stdout_takes_colour
 from tuiwatch.model.frame import Frame
 
 EXAMPLES = """\
@@ -26,14 +23,14 @@ EXAMPLES = """\
   tuiwatch --hosts 'node[01-16]'      many hosts on one screen, over ssh
   tuiwatch snapshot -o memory.txt     the same content in a file"""
 
-_LONGEST_INTERVAL_S = 86400
+_FIRST_SCREEN_S = 0.5
 _SAMPLE_TIMEOUT_S = 1.0
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--interval", metavar="S", type=_interval, default=1.0, help="seconds a sample (default: 1)")
+    add_interval(parser)
     parser.add_argument("-1", dest="once", action="store_true", help="print one snapshot, as when output is piped")
-    parser.add_argument("--ascii", action="store_true", help="draw with ASCII only")
+    add_ascii(parser)
     parser.add_argument("--readonly", action="store_true", help="never send a signal to a process")
     parser.add_argument("--record", metavar="DIR", help="also record what is watched")
     add_filters(parser)
@@ -41,31 +38,25 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    selection, ascii_only = selection_of(arguments), arguments.ascii or stdout_needs_ascii()
     if arguments.once or not os.isatty(1):
-        from tuiwatch.cli.snapshot import DEFAULT_WIDTH, print_snapshot
+        from tuiwatch.cli import snapshot
 
         if arguments.record is not None:
             raise UserError("--record needs the live screen. Without one, use: tuiwatch record DIR")
-        if names_hosts(arguments):
-            return print_hosts(arguments, width=DEFAULT_WIDTH, ascii_only=ascii_only)
-        print_snapshot(selection, ascii_only=ascii_only)
-        return 0
+        return snapshot.run(argparse.Namespace(**vars(arguments), json=False, output=None, width=DEFAULT_WIDTH))
     if names_hosts(arguments):
-        return watch_hosts(arguments, save_snapshot, ascii_only=ascii_only)
-    watch = partial(_watch, selection, arguments.interval, ascii_only=ascii_only, readonly=arguments.readonly)
+        return _watch_hosts(arguments)
     if arguments.record is None:
-        return watch(lambda frame: frame)
+        return _watch(arguments, lambda frame: frame)
+
     from tuiwatch.cli.recorder import Recorder
     from tuiwatch.model.recording import Header
 
     with closing(Recorder(arguments.record, Header(os.uname().nodename))) as recorder:
-        return watch(recorder.passing)
+        return _watch(arguments, recorder.passing)
 
 
-def _watch(
-    selection: Selection, interval_s: float, passing: Callable[[Frame], Frame], *, ascii_only: bool, readonly: bool
-) -> int:
+def _watch(arguments: argparse.Namespace, passing: Callable[[Frame], Frame]) -> int:
     from tuiwatch.analysis.digest import Digester
     from tuiwatch.analysis.jobs import alone
     from tuiwatch.collect.collector import Collector
@@ -76,6 +67,7 @@ def _watch(
     from tuiwatch.tui.controller import Actions, Controller
     from tuiwatch.tui.monitor import run_monitor
 
+    selection, ascii_only, readonly = selection_of(arguments), needs_ascii(arguments), arguments.readonly
     checked = False
 
     def sample() -> Frame:
@@ -98,16 +90,22 @@ def _watch(
         )
         controller = Controller(actions, ascii_only=ascii_only, readonly=readonly, rewind=Rewind(Digester))
         screens = ClusterController(lambda: controller, save_snapshot, ascii_only=ascii_only, local=True)
-        return run_monitor(screens, lambda: alone(sample()), interval_s, colour=stdout_takes_colour())
+        return run_monitor(screens, lambda: alone(sample()), arguments.interval, colour=stdout_takes_colour())
 
 
-def save_snapshot(text: str) -> str:
-    host = re.sub(r"[^A-Za-z0-9_-]", "_", os.uname().nodename.partition(".")[0])
-    return create_new(f"tuiwatch-{host}-{time.strftime('%Y%m%d-%H%M%S')}.txt", text)
+def _watch_hosts(arguments: argparse.Namespace) -> int:
+    from tuiwatch.cli.recorder import Recorders
+    from tuiwatch.tui.cluster import ClusterController
+    from tuiwatch.tui.controller import Actions, Controller
+    from tuiwatch.tui.monitor import run_monitor
 
-
-def _interval(text: str) -> float:
-    with suppress(ValueError):
-        if 0 < float(text) <= _LONGEST_INTERVAL_S:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"expected seconds above 0 and up to a day, such as 0.5, not {text!r}")
+    ascii_only = needs_ascii(arguments)
+    monitor = partial(Controller, Actions(save_snapshot), ascii_only=ascii_only)
+    screens = ClusterController(monitor, save_snapshot, ascii_only=ascii_only)
+    remotes = remotes_of(arguments, arguments.interval)
+    with ExitStack() as stack:
+        recorders = None if arguments.record is None else stack.enter_context(closing(Recorders(arguments.record)))
+        stack.enter_context(remotes).wait(_FIRST_SCREEN_S)
+        sample = (lambda: recorders.passing(remotes.sample())) if recorders else remotes.sample
+        # However slow the samples, a host that connects or fails shows within a second.
+        return run_monitor(screens, sample, min(arguments.interval, 1.0), colour=stdout_takes_colour())

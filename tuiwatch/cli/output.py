@@ -1,10 +1,14 @@
 """Where a command's text goes, and which characters and colours can be shown there."""
 
+import argparse
 import os
+import re
 import sys
+import time
 
+from tuiwatch.cli.environment import inherited_environment
 from tuiwatch.cli.errors import FAILED, UserError
-from tuiwatch.files import write_whole
+from tuiwatch.files import create_new, write_whole
 
 _MONOCHROME_TERMINALS = ("dumb", "vt52", "vt100", "vt102", "vt220", "vt320")
 # The Linux console's fonts lack most block characters.
@@ -27,10 +31,21 @@ def emit(text: str, path: str | None = None) -> None:
         raise UserError(f"cannot write {path if to_file else 'the output'}: {error.strerror}.", FAILED) from error
 
 
-def stdout_needs_ascii() -> bool:
+def json_text(document: object) -> str:
+    import json
+
+    return json.dumps(document, indent=2) + "\n"
+
+
+def needs_ascii(arguments: argparse.Namespace) -> bool:
+    """By `--ascii`, or because the text goes to a stdout that can show no more."""
+    return arguments.ascii or (getattr(arguments, "output", None) in (None, "-") and _stdout_needs_ascii())
+
+
+def _stdout_needs_ascii() -> bool:
     if os.isatty(1) and _terminal_kind() in _ASCII_TERMINALS:
         return True
-    return _locale() in (b"C", b"POSIX") or not _stdout_encoding().lower().startswith("utf")
+    return _locale() in ("C", "POSIX") or not _stdout_encoding().lower().startswith("utf")
 
 
 def stdout_takes_colour() -> bool:
@@ -45,12 +60,13 @@ def _stdout_encoding() -> str:
     return getattr(sys.stdout, "encoding", None) or "utf-8"
 
 
-def _locale() -> bytes | None:
+def _locale() -> str | None:
     """The locale that the user set. With none, as in most containers, the terminal is taken to speak UTF-8."""
-    try:
-        # Python swaps the C locale for a UTF-8 one as it starts, in os.environ too.
-        with open("/proc/self/environ", "rb") as file:
-            variables = dict(entry.partition(b"=")[::2] for entry in file.read().split(b"\0"))
-    except OSError:
-        variables = dict(os.environb)
-    return variables.get(b"LC_ALL") or variables.get(b"LC_CTYPE") or variables.get(b"LANG")
+    variables = inherited_environment()
+    return variables.get("LC_ALL") or variables.get("LC_CTYPE") or variables.get("LANG")
+
+
+def save_snapshot(text: str) -> str:
+    """For the `s` key: a new file in the current directory. Returns its path."""
+    host = re.sub(r"[^A-Za-z0-9_-]", "_", os.uname().nodename.partition(".")[0])
+    return create_new(f"tuiwatch-{host}-{time.strftime('%Y%m%d-%H%M%S')}.txt", text)

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 from tuiwatch.cli.errors import FAILED, UserError
 from tuiwatch.cli.launching import become, prepare_unhooked
+from tuiwatch.cli.options import parse_before_command
 from tuiwatch.cli.output import emit
 from tuiwatch.cli.progress import Progress
 from tuiwatch.cli.values import parse_count, parse_size_option
@@ -45,7 +46,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="PERCENT",
         type=_percent,
         default=DEFAULT_LOAD_PERCENT,
-        help="the highest utilization to accept (default: %(default)s)",
+        help="the highest utilisation to accept (default: %(default)s)",
     )
     add("--wait", action="store_true", help="wait until enough qualify")
     add("--format", choices=("index", "uuid", "docker"), default="uuid", help="how to name them (default: uuid)")
@@ -53,12 +54,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
-    end = words.index("--") if "--" in words else len(words)
-    arguments, strays = parser.parse_known_args(words[:end])
-    if strays:
-        parser.error(f"unrecognized arguments: {' '.join(strays)}. The command goes after --")
-    arguments.command = words[end + 1 :]
-    if end < len(words) and not "".join(arguments.command[:1]):
+    arguments = parse_before_command(parser, words)
+    if "--" in words and not "".join(arguments.command[:1]):
         parser.error("give a command after --, as in: tuiwatch pick -- python train.py")
     if arguments.command and arguments.format == "docker":
         parser.error("--format docker prints an argument for docker run --gpus, so it takes no command")

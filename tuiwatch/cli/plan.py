@@ -2,7 +2,6 @@
 
 import argparse
 import gc
-import json
 import logging
 import os
 import re
@@ -12,13 +11,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 
 from tuiwatch.cli.errors import UserError
-from tuiwatch.cli.output import emit, stdout_needs_ascii
-from tuiwatch.cli.snapshot import DEFAULT_WIDTH, parse_width
+from tuiwatch.cli.options import add_output
+from tuiwatch.cli.output import emit, json_text, needs_ascii
 from tuiwatch.collect.collector import Collector
+from tuiwatch.model.plan import Plan
 from tuiwatch.planning.building import build
 from tuiwatch.planning.errors import PlanError
 from tuiwatch.planning.gpus import Room, free_rooms, parse_gpus
-from tuiwatch.planning.plan import Plan, make_plan
+from tuiwatch.planning.plan import make_plan
 from tuiwatch.planning.recipe import OPTIMIZERS, Recipe
 from tuiwatch.render.plan import plan_document, plan_text
 from tuiwatch.render.text import clean
@@ -46,10 +46,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--gpus", metavar="SIZES", type=_gpus, help="such as 21GiB,5x23GiB (default: this machine's free memory)")
     add("--device-map", metavar="FILE", help="also write the placement as JSON, for from_pretrained")
     add("--trust-remote-code", action="store_true", help="run the Python code that the config names")
-    add("-o", "--output", metavar="FILE", help="write FILE, whole or not at all, instead of printing")
-    add("--json", action="store_true", help="JSON instead of text")
-    add("--width", metavar="N", type=parse_width, default=DEFAULT_WIDTH, help="columns (default: 80)")
-    add("--ascii", action="store_true", help="draw with ASCII only")
+    add_output(parser)
     add = parser.add_argument_group("training").add_argument
     add("--train", action="store_true", help="estimate each stage's peak on one GPU")
     add("--batch", metavar="N", type=_count, help="samples a step (default: 1, or the example's)")
@@ -67,14 +64,13 @@ def run(arguments: argparse.Namespace) -> int:
         raise UserError("no GPU was found, so --device-map needs --gpus, such as --gpus 2x24GiB.")
     plan = _plan(arguments, rooms, recipe)
     if arguments.device_map:
-        emit(json.dumps(plan.device_map, indent=2) + "\n", arguments.device_map)
-    printed = arguments.output in (None, "-")
-    if printed and arguments.device_map == "-":
+        emit(json_text(plan.device_map), arguments.device_map)
+    if arguments.output in (None, "-") and arguments.device_map == "-":
         return 0
     if arguments.json:
-        text = json.dumps(plan_document(plan), indent=2) + "\n"
+        text = json_text(plan_document(plan))
     else:
-        text = plan_text(plan, arguments.width, arguments.ascii or (printed and stdout_needs_ascii()))
+        text = plan_text(plan, arguments.width, needs_ascii(arguments))
     emit(text, arguments.output)
     return 0
 

@@ -10,11 +10,13 @@ from contextlib import closing
 
 from tuiwatch.cli.errors import FAILED, UserError
 from tuiwatch.cli.filters import add_filters, require_gpus, selection_of
-from tuiwatch.cli.hosts import add_hosts, names_hosts, record_hosts
+from tuiwatch.cli.hosts import add_hosts, names_hosts, remotes_of, require_an_answer
+from tuiwatch.cli.options import add_interval
 from tuiwatch.cli.progress import Progress
-from tuiwatch.cli.recorder import Recorder
+from tuiwatch.cli.recorder import Recorder, Recorders
 from tuiwatch.cli.values import parse_seconds
 from tuiwatch.collect.collector import Collector
+from tuiwatch.model.cluster import CONNECTING
 from tuiwatch.model.recording import Header
 
 EXAMPLES = """\
@@ -26,9 +28,7 @@ EXAMPLES = """\
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("directory", metavar="DIR", help="made if need be; nothing in it is overwritten")
-    parser.add_argument(
-        "--interval", metavar="S", type=parse_seconds, default=1.0, help="seconds a sample (default: 1)"
-    )
+    add_interval(parser)
     parser.add_argument("--duration", metavar="S", type=parse_seconds, default=math.inf, help="stop after S seconds")
     add_filters(parser)
     add_hosts(parser)
@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
         if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, lambda *_: stopping.set())
     if names_hosts(arguments):
-        return record_hosts(arguments, stopping)
+        return _record_hosts(arguments, stopping)
     with Collector() as collector:
         due = time.monotonic()
         frame, end = collector.sample(), due + arguments.duration
@@ -50,8 +50,33 @@ def run(arguments: argparse.Namespace) -> int:
             recorder.add(selection.apply(frame))
             while not (recorder.error or stopping.is_set() or due >= end):
                 due = min(end, max(due + arguments.interval, time.monotonic()))
-                stopping.wait(min(due - time.monotonic(), threading.TIMEOUT_MAX))
+                stopping.wait(due - time.monotonic())
                 recorder.add(selection.apply(collector.sample()))
     if recorder.error:
         raise UserError(f"{recorder.error}.", FAILED)
+    return 0
+
+
+def _record_hosts(arguments: argparse.Namespace, stopping: threading.Event) -> int:
+    remotes, progress = remotes_of(arguments, arguments.interval), Progress()
+    failing: set[str] = set()
+    with closing(Recorders(arguments.directory)) as recorders, remotes:
+        progress.say(f"Recording into {arguments.directory}, a file a host. Ctrl-C stops.")
+        end = None
+        while True:
+            recorders.passing(nodes := remotes.sample())
+            for node in nodes:
+                if node.error != CONNECTING and bool(node.error) != (node.target in failing):
+                    failing ^= {node.target}
+                    progress.say(f"{node.target}: {node.error or 'connected'}")
+            # Logging in does not count toward the duration.
+            if end is None and remotes.has_heard_all:
+                end = time.monotonic() + arguments.duration
+            if recorders.error or stopping.is_set() or (end is not None and time.monotonic() >= end):
+                break
+            stopping.wait(min(arguments.interval / 4, 0.25))
+        recorders.passing(nodes := remotes.sample())
+    if recorders.error:
+        raise UserError(f"{recorders.error}.", FAILED)
+    require_an_answer(nodes)
     return 0

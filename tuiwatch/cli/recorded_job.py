@@ -116,8 +116,7 @@ class _Follower(threading.Thread):
             return True
         pid = 0 if process.foreign else process.pid
         while pid > 1 and pid != self._child:
-            fields = procfs.read(f"{pid}/stat").rpartition(b")")[2].split(None, 2)
-            pid = int(fields[1]) if len(fields) > 2 else 0
+            pid = stat.parent if (stat := procfs.stat(pid)) else 0
         return pid == self._child
 
     def _has_news(self, frame: Frame) -> bool:

@@ -5,8 +5,8 @@ import os
 from collections.abc import Sequence
 
 from tuiwatch.cli.errors import UserError
-from tuiwatch.cli.monitor import save_snapshot
-from tuiwatch.cli.output import emit, stdout_needs_ascii, stdout_takes_colour
+from tuiwatch.cli.options import add_ascii
+from tuiwatch.cli.output import emit, needs_ascii, save_snapshot, stdout_takes_colour
 from tuiwatch.cli.progress import Progress
 from tuiwatch.cli.sources import recordings_in
 from tuiwatch.recording.reader import Recording
@@ -24,20 +24,20 @@ _TICK_S = 0.25
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("directory", metavar="DIR", help="a recording's directory, or one node's file in it")
-    parser.add_argument("--ascii", action="store_true", help="draw with ASCII only")
+    add_ascii(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     recordings, skipped = recordings_in(arguments.directory)
     try:
-        return play(recordings, "REPLAY", ascii_only=arguments.ascii)
+        return play(recordings, "REPLAY", ascii_only=needs_ascii(arguments))
     finally:
         for text in [*skipped, *(text for recording in recordings for text in recording.skipped)]:
             Progress().say(f"tuiwatch: {text}.")
 
 
 def play(recordings: Sequence[Recording], title: str, *, ascii_only: bool, from_s: float = 0) -> int:
-    ascii_only, on_screen = ascii_only or stdout_needs_ascii(), os.isatty(1)
+    on_screen = os.isatty(1)
     first = recordings[0].frame_at(recordings[0].start + from_s if on_screen else recordings[0].end)
     if first is None:
         raise UserError(f"{recordings[0].path} has no readable sample.")
@@ -46,5 +46,5 @@ def play(recordings: Sequence[Recording], title: str, *, ascii_only: bool, from_
     if not on_screen:
         emit(snapshot_text(*player.shown(), ascii_only=ascii_only))
         return 0
-    controller = Controller(Actions(save_snapshot, lambda _: None), ascii_only=ascii_only, player=player)
+    controller = Controller(Actions(save_snapshot), ascii_only=ascii_only, player=player)
     return run_monitor(controller, lambda: player.shown()[0], _TICK_S, colour=stdout_takes_colour())

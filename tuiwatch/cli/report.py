@@ -1,16 +1,15 @@
 """Sum up a recording or an nccl-tests log. With neither, tell how the latest hooked job went, even after kill -9."""
 
 import argparse
-import json
 import socket
 import time
 from dataclasses import replace
 
-from tuiwatch.analysis.summary import Rank, Summary, state_of
+from tuiwatch.analysis.summary import Rank, Summary
 from tuiwatch.cli.errors import FAILED, UserError
-from tuiwatch.cli.output import emit, stdout_needs_ascii
+from tuiwatch.cli.options import add_output
+from tuiwatch.cli.output import emit, json_text, needs_ascii
 from tuiwatch.cli.progress import Progress
-from tuiwatch.cli.snapshot import DEFAULT_WIDTH, parse_width
 from tuiwatch.cli.sources import Source, read_source
 from tuiwatch.collect import procfs
 from tuiwatch.model.job import Ending, Job
@@ -32,19 +31,16 @@ _CLOCK_SLACK_S = 2
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="DIR | LOG", nargs="?", help="a recording, or nccl-tests output")
-    parser.add_argument("-o", "--output", metavar="FILE", help="write FILE, whole or not at all, instead of printing")
-    parser.add_argument("--json", action="store_true", help="JSON instead of text")
-    parser.add_argument("--width", metavar="N", type=parse_width, default=DEFAULT_WIDTH, help="columns (default: 80)")
-    parser.add_argument("--ascii", action="store_true", help="draw with ASCII only")
+    add_output(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     source = (
         read_source(arguments.source) if arguments.source else Source(Summary(tuple(map(_rank, _latest_jobs()))), [])
     )
-    ascii_only = arguments.ascii or (arguments.output in (None, "-") and stdout_needs_ascii())
+    ascii_only = needs_ascii(arguments)
     if arguments.json:
-        text = json.dumps(source.document, indent=2) + "\n"
+        text = json_text(source.document)
     elif isinstance(source.content, Summary):
         text = report_text(source.content, arguments.width, ascii_only)
     else:
@@ -69,7 +65,7 @@ def _latest_jobs() -> list[Job]:
 def _rank(job: Job) -> Rank:
     here = job.host == socket.gethostname()
     if job.ending or (here and _alive(job)):
-        return Rank(job, state_of(job.ending))
+        return Rank(job, job.state)
     if job.hook_fault or (not here and time.time() - job.time < _RECENT_S):
         return Rank(job, "unknown")
     return Rank(replace(job, ending=Ending(job.time, killed=True)), "killed")
@@ -78,6 +74,6 @@ def _rank(job: Job) -> Rank:
 def _alive(job: Job) -> bool:
     """A process that began after the job has only inherited its PID."""
     stat, booted = procfs.stat(job.pid), procfs.boot_time()
-    if stat is None or procfs.read(f"{job.pid}/stat").rpartition(b")")[2].startswith(b" Z"):
+    if stat is None or stat.dead:
         return False
     return booted is None or booted + stat.start_ticks / procfs.TICKS_PER_S <= job.started + _CLOCK_SLACK_S

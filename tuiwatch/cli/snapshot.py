@@ -2,68 +2,56 @@
 
 import argparse
 
-from tuiwatch.analysis.selection import Selection
 from tuiwatch.cli.filters import add_filters, require_gpus, selection_of
-from tuiwatch.cli.hosts import add_hosts, names_hosts, print_hosts
-from tuiwatch.cli.output import emit, stdout_needs_ascii
-from tuiwatch.collect.collector import Collector
-from tuiwatch.model.frame import Frame
+from tuiwatch.cli.hosts import add_hosts, names_hosts, remotes_of, require_an_answer
+from tuiwatch.cli.options import add_output
+from tuiwatch.cli.output import emit, json_text, needs_ascii
 
 EXAMPLES = """\
   tuiwatch snapshot -o memory.txt       save it for a bug report
   tuiwatch snapshot --width 120         leave more room for command lines
   tuiwatch snapshot --json --pid 4242   one job's figures, for a script"""
 
-DEFAULT_WIDTH = 80
-_WIDTHS = range(40, 1001)
-
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-o", "--output", metavar="FILE", help="write FILE, whole or not at all, instead of printing")
-    parser.add_argument("--json", action="store_true", help="JSON instead of text")
-    parser.add_argument("--width", metavar="N", type=parse_width, default=DEFAULT_WIDTH, help="columns (default: 80)")
-    parser.add_argument("--ascii", action="store_true", help="draw with ASCII only")
+    add_output(parser)
     add_filters(parser)
     add_hosts(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    ascii_only = arguments.ascii or (arguments.output in (None, "-") and stdout_needs_ascii())
     if names_hosts(arguments):
-        return print_hosts(
-            arguments, width=arguments.width, ascii_only=ascii_only, as_json=arguments.json, output=arguments.output
-        )
-    frame = _sample(selection_of(arguments))
-    emit(_as_json(frame) if arguments.json else _as_text(frame, arguments.width, ascii_only), arguments.output)
+        _of_hosts(arguments)
+    else:
+        _of_this_host(arguments)
     return 0
 
 
-def print_snapshot(selection: Selection, *, ascii_only: bool) -> None:
-    emit(_as_text(_sample(selection), DEFAULT_WIDTH, ascii_only))
+def _of_this_host(arguments: argparse.Namespace) -> None:
+    from tuiwatch.collect.collector import Collector
 
-
-def _sample(selection: Selection) -> Frame:
+    selection = selection_of(arguments)
     with Collector(details=True) as collector:
         frame = collector.sample()
     require_gpus(selection, frame)
-    return selection.apply(frame)
+    frame = selection.apply(frame)
+    if arguments.json:
+        from tuiwatch.render.document import snapshot_document
+
+        emit(json_text(snapshot_document(frame)), arguments.output)
+    else:
+        from tuiwatch.render.snapshot import snapshot_text
+
+        emit(snapshot_text(frame, width=arguments.width, ascii_only=needs_ascii(arguments)), arguments.output)
 
 
-def _as_text(frame: Frame, width: int, ascii_only: bool) -> str:
-    from tuiwatch.render.snapshot import snapshot_text
+def _of_hosts(arguments: argparse.Namespace) -> None:
+    with remotes_of(arguments, 1.0, details=True) as remotes:
+        from tuiwatch.render.cluster_snapshot import cluster_document, cluster_text
 
-    return snapshot_text(frame, width=width, ascii_only=ascii_only)
-
-
-def _as_json(frame: Frame) -> str:
-    import json
-
-    from tuiwatch.render.document import snapshot_document
-
-    return json.dumps(snapshot_document(frame), indent=2) + "\n"
-
-
-def parse_width(text: str) -> int:
-    if not text.isdecimal() or int(text) not in _WIDTHS:
-        raise argparse.ArgumentTypeError(f"expected {_WIDTHS[0]} to {_WIDTHS[-1]} columns, not {text!r}")
-    return int(text)
+        nodes = remotes.wait()
+    if arguments.json:
+        emit(json_text(cluster_document(nodes)), arguments.output)
+    else:
+        emit(cluster_text(nodes, arguments.width, needs_ascii(arguments)), arguments.output)
+    require_an_answer(nodes)

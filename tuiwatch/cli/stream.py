@@ -8,7 +8,8 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from tuiwatch.cli.values import parse_seconds
+from tuiwatch.cli.options import add_interval
+from tuiwatch.files import write_all
 from tuiwatch.wire.frames import HELLO, Encoder
 
 EXAMPLES = "  tuiwatch --hosts a,b    runs it on both"
@@ -18,7 +19,7 @@ _FIRST_TIMEOUT_S, _SAMPLE_TIMEOUT_S = 3.0, 1.0
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--interval", metavar="S", type=parse_seconds, default=1.0, help="seconds a sample")
+    add_interval(parser)
     parser.add_argument("--details", action="store_true", help="read every GPU's details")
 
 
@@ -29,21 +30,16 @@ def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Nam
 
 def run(arguments: argparse.Namespace) -> int:
     threading.Thread(target=_leave_with_the_viewer, daemon=True).start()
-    _send(HELLO)
+    write_all(1, HELLO)
     from tuiwatch.collect.collector import Collector
 
     encoder, due, timeout_s = Encoder(), time.monotonic(), _FIRST_TIMEOUT_S
     with Collector(details=arguments.details) as collector:
         while True:
-            _send(encoder.add(collector.sample(timeout_s)))
+            write_all(1, encoder.add(collector.sample(timeout_s)))
             now, timeout_s = time.monotonic(), _SAMPLE_TIMEOUT_S
             due = max(due + arguments.interval, now)
-            time.sleep(min(due - now, 86400))
-
-
-def _send(data: bytes) -> None:
-    while data:
-        data = data[os.write(1, data) :]
+            time.sleep(due - now)
 
 
 def _leave_with_the_viewer() -> None:

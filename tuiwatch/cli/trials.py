@@ -7,8 +7,9 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tuiwatch.cli.environment import inherited_environment
 from tuiwatch.cli.errors import UserError
-from tuiwatch.cli.launching import HookOptions, Launch, inherited_environment, prepare
+from tuiwatch.cli.launching import HookOptions, Launch, prepare
 from tuiwatch.cli.progress import Progress
 from tuiwatch.model.fit import Card, Config, Trial
 from tuiwatch.model.frame import Frame

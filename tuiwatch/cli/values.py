@@ -6,6 +6,10 @@ from contextlib import suppress
 
 from tuiwatch.units import parse_size
 
+_WIDTHS = range(40, 1001)
+# A wait much longer than this overflows the clock.
+_LONGEST_INTERVAL_S = 1e9
+
 
 def parse_size_option(text: str) -> int:
     try:
@@ -24,4 +28,14 @@ def parse_seconds(text: str) -> float:
     with suppress(ValueError):
         if 0 < float(text) < math.inf:
             return float(text)
-    raise argparse.ArgumentTypeError(f"expected seconds above 0, not {text!r}")
+    raise argparse.ArgumentTypeError(f"expected seconds above 0, such as 0.5, not {text!r}")
+
+
+def parse_interval(text: str) -> float:
+    return min(parse_seconds(text), _LONGEST_INTERVAL_S)
+
+
+def parse_width(text: str) -> int:
+    if not text.isdecimal() or int(text[:12]) not in _WIDTHS:
+        raise argparse.ArgumentTypeError(f"expected {_WIDTHS[0]} to {_WIDTHS[-1]} columns, not {text!r}")
+    return int(text)

@@ -5,13 +5,12 @@ import struct
 import time
 from collections.abc import Sequence
 
-from tuiwatch.collect.nvml import OK, UNAVAILABLE_32, UNAVAILABLE_64, Calls
+from tuiwatch.collect.nvml import MOST_NVLINKS, OK, UNAVAILABLE_32, UNAVAILABLE_64, Calls
 from tuiwatch.model.gpu import GpuDetails
 
 _SM, _MEMORY = 1, 2
 _TX, _RX = 0, 1
 _SLOWDOWN = 1
-_MOST_NVLINKS = 36
 
 _MEMORY_TEMPERATURE = (82, 0)
 _NVLINK_KIB = ((138, UNAVAILABLE_32), (139, UNAVAILABLE_32))
@@ -79,7 +78,7 @@ class DetailReader:
 
 def _active_nvlinks(calls: Calls) -> int | None:
     states = []
-    for link in range(_MOST_NVLINKS):
+    for link in range(MOST_NVLINKS):
         if (state := calls.number("nvmlDeviceGetNvLinkState", link)) is None:
             break
         states.append(state)

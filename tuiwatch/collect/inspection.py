@@ -1,7 +1,6 @@
 """Reads a process's environment and its relatives, for as long as someone looks at them."""
 
 import os
-import pwd
 import time
 from collections.abc import Collection, Hashable, Mapping
 from contextlib import suppress
@@ -61,12 +60,16 @@ class FamilyReader:
 
     def read(self, targets: Collection[Identity]) -> Family:
         """The targets that still run, with their ancestors and descendants."""
-        parents, roots = _parents(), set()
+        try:
+            everyone = procfs.every_stat()
+        except OSError as error:
+            raise RefusedError(f"/proc cannot be listed: {error.strerror}") from None
+        parents, roots = {pid: stat.parent for pid, stat in everyone.items()}, set()
         for target in targets:
             with suppress(RefusedError):
                 self._identities.check(target)
                 roots.add(target.pid)
-        stats = {pid: stat for pid in sorted(_kin(parents, roots & parents.keys())) if (stat := procfs.stat(pid))}
+        stats = {pid: everyone[pid] for pid in sorted(_kin(parents, roots & parents.keys()))}
         uids = {pid: uid for pid in stats if (uid := procfs.owner(pid)) is not None}
         lines: dict[int, bytes] = {}
 
@@ -82,26 +85,14 @@ class FamilyReader:
             line = lines.get(pid) or b"[%s]%s" % (stat.name, b" <defunct>" * stat.dead)
             user = self._users.get(uids[pid], str(uids[pid])) if pid in uids else None
             command = mask_command(line.decode("utf-8", "replace").split("\0"))
-            relatives.append(Relative(pid, parents[pid], user, command, stat.rss_bytes))
+            relatives.append(Relative(pid, stat.parent, user, command, stat.rss_bytes))
         return Family(tuple(relatives))
 
     def close(self) -> None:
         self._poller.close()
 
     def _look_up(self, uid: int) -> None:
-        try:
-            self._users[uid] = pwd.getpwuid(uid).pw_name
-        except KeyError:
-            self._users[uid] = str(uid)
-
-
-def _parents() -> dict[int, int]:
-    try:
-        names = os.listdir(procfs.ROOT)
-    except OSError as error:
-        raise RefusedError(f"/proc cannot be listed: {error.strerror}") from None
-    tails = ((name, procfs.read(f"{name}/stat").rpartition(b")")[2].split(None, 2)) for name in names if name.isdigit())
-    return {int(name): int(tail[1]) for name, tail in tails if len(tail) > 2}
+        self._users[uid] = procfs.user_name(uid)
 
 
 def _kin(parents: Mapping[int, int], roots: set[int]) -> set[int]:

@@ -19,7 +19,6 @@ _SEARCH_PERIOD_S = 10.0
 _SEARCH_WAIT_S = 0.5
 _MOST_SURVIVORS = 16
 _NEARBY_PIDS = 256
-_PF_FORKNOEXEC = 0x40
 
 
 class _Fork(NamedTuple):
@@ -147,18 +146,14 @@ def _sees_every_process() -> bool:
 def _survivors(ended: Collection[int], listed: Collection[int]) -> Iterator[_Fork]:
     """Forks that have CUDA from a parent which is no longer there."""
     try:
-        pids = sorted(int(name) for name in os.listdir(procfs.ROOT) if name.isdecimal())
+        everyone = procfs.every_stat()
     except OSError:
         return
-    for pid in pids:
-        head, _, tail = procfs.read(f"{pid}/stat").rpartition(b")")
-        fields = tail.split(None, 7)
-        if len(fields) < 7 or pid in listed or pid in ended or pid == os.getpid() or int(fields[1]) in listed:
+    for pid, stat in everyone.items():
+        if not stat.bare_fork or pid in listed or pid in ended or pid == os.getpid() or stat.parent in listed:
             continue
-        # A fork that has not called exec keeps its parent's descriptors, and so its context.
-        is_bare_fork = int(fields[6]) & _PF_FORKNOEXEC
-        name = head.partition(b"(")[2].decode("utf-8", "replace")
+        name = stat.name.decode("utf-8", "replace")
         # A daemon forks too, and then leads a session. A worker stays in its job's.
-        is_daemon = int(fields[3]) == pid or name.startswith(("nvidia-", "nv-"))
-        if is_bare_fork and not is_daemon and procfs.uses_gpu(pid) and not procfs.uses_gpu(int(fields[1])):
-            yield _Fork(Survivor(pid, name), int(fields[2]), int(fields[3]))
+        is_daemon = stat.session == pid or name.startswith(("nvidia-", "nv-"))
+        if not is_daemon and procfs.uses_gpu(pid) and not procfs.uses_gpu(stat.parent):
+            yield _Fork(Survivor(pid, name), stat.group, stat.session)

@@ -8,7 +8,7 @@ from tuiwatch import places
 from tuiwatch.collect import procfs
 from tuiwatch.model.job import Job
 from tuiwatch.wire.codec import WireError
-from tuiwatch.wire.stream import JobReader
+from tuiwatch.wire.jobs import JobReader
 
 FIRST_MESSAGE_S = 2.0
 SILENCE_S = 10.0

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from tuiwatch.collect.device import GpuReading
 from tuiwatch.collect.namespaces import Resolution
+from tuiwatch.units import named_gpus
 
 _NOTES: tuple[tuple[Callable[[GpuReading], bool], str], ...] = (
     (
@@ -29,10 +30,10 @@ _NOTES: tuple[tuple[Callable[[GpuReading], bool], str], ...] = (
 def notes(readings: Sequence[GpuReading]) -> Iterator[str]:
     for applies, text in _NOTES:
         if indices := [reading.gpu.index for reading in readings if applies(reading)]:
-            yield text.format(gpus=_named(indices))
+            yield text.format(gpus=named_gpus(indices))
     for error in dict.fromkeys(reading.listing.error for reading in readings if reading.listing.error):
         indices = [reading.gpu.index for reading in readings if reading.listing.error == error]
-        yield f"The driver does not list the processes on {_named(indices)}: {error}."
+        yield f"The driver does not list the processes on {named_gpus(indices)}: {error}."
 
 
 def namespace_notes(resolution: Resolution) -> Iterator[str]:
@@ -46,7 +47,3 @@ def namespace_notes(resolution: Resolution) -> Iterator[str]:
         yield f"The driver gives the host's PIDs, so its figures are matched to jobs by size, which is a guess. {cure}"
     for pid in sorted(resolution.hidden):
         yield f"The host's PID {pid} also uses a GPU, but has no row: a job here has the same number."
-
-
-def _named(indices: Sequence[int]) -> str:
-    return f"GPU{'s' if len(indices) > 1 else ''} {', '.join(map(str, indices))}"

@@ -1,7 +1,6 @@
 """What the host knows about each process, kept cheap for a thousand of them."""
 
 import os
-import pwd
 import time
 from collections.abc import Collection, Hashable, Mapping
 from functools import lru_cache, partial
@@ -142,14 +141,10 @@ class ProcessTable:
         if (uid := procfs.owner(pid)) is not None:
             facts.uid = uid
             if uid not in self._users:
-                # The name may come from a directory server that does not answer.
                 tasks["user", uid] = partial(self._look_up, uid)
 
     def _look_up(self, uid: int) -> None:
-        try:
-            self._users[uid] = pwd.getpwuid(uid).pw_name.encode("utf-8", "surrogateescape").decode("utf-8", "replace")
-        except KeyError:
-            self._users[uid] = str(uid)
+        self._users[uid] = procfs.user_name(uid)
 
 
 @lru_cache(maxsize=128)

@@ -1,6 +1,7 @@
 """Reads /proc directly: psutil takes longer to import, and several times as long for each process."""
 
 import os
+import pwd
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -13,7 +14,7 @@ TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _LONGEST_COMMAND_BYTES = 1 << 16
 _LONGEST_ENVIRONMENT_BYTES = 1 << 20
-_PF_EXITING = 0x4
+_PF_EXITING, _PF_FORKNOEXEC = 0x4, 0x40
 _HOST_PID_NAMESPACE = "pid:[4026531836]"
 _DEVICE_FILE = re.compile(r"/dev/nvidia(\d+|-uvm)")
 
@@ -26,6 +27,11 @@ class Stat(NamedTuple):
     rss_bytes: int
     dead: bool
     """A zombie, or on its way there: giving back a GPU's memory can take the kernel seconds."""
+    parent: int
+    group: int
+    session: int
+    bare_fork: bool
+    """It has not called exec, so it keeps its parent's descriptors."""
 
 
 class Fate(Enum):
@@ -53,9 +59,24 @@ def stat(pid: int) -> Stat | None:
     fields = tail.split(None, 22)
     if len(fields) < 22:
         return None
-    cpu_ticks = int(fields[11]) + int(fields[12])
-    dead = fields[0] in (b"Z", b"X") or bool(int(fields[6]) & _PF_EXITING)
-    return Stat(head.partition(b"(")[2], cpu_ticks, int(fields[19]), int(fields[21]) * _PAGE_BYTES, dead)
+    flags = int(fields[6])
+    return Stat(
+        name=head.partition(b"(")[2],
+        cpu_ticks=int(fields[11]) + int(fields[12]),
+        start_ticks=int(fields[19]),
+        rss_bytes=int(fields[21]) * _PAGE_BYTES,
+        dead=fields[0] in (b"Z", b"X") or bool(flags & _PF_EXITING),
+        parent=int(fields[1]),
+        group=int(fields[2]),
+        session=int(fields[3]),
+        bare_fork=bool(flags & _PF_FORKNOEXEC),
+    )
+
+
+def every_stat() -> dict[int, Stat]:
+    """By rising PID. Raises OSError."""
+    pids = sorted(int(name) for name in os.listdir(ROOT) if name.isdecimal())
+    return {pid: found for pid in pids if (found := stat(pid))}
 
 
 def fate(pid: int, start_ticks: int | None) -> Fate:
@@ -77,6 +98,14 @@ def owner(pid: int) -> int | None:
         return os.stat(f"{ROOT}/{pid}").st_uid
     except OSError:
         return None
+
+
+def user_name(uid: int) -> str:
+    """Or its number, where it has none. This blocks for as long as a directory server does not answer."""
+    try:
+        return os.fsencode(pwd.getpwuid(uid).pw_name).decode("utf-8", "replace")
+    except KeyError:
+        return str(uid)
 
 
 def command_line(pid: int) -> bytes:

@@ -15,7 +15,6 @@ Distances = Mapping[tuple[int, int], int]
 NVLINK = -10
 UNKNOWN = 60
 
-_MOST_LINKS = 36
 _SWITCH = 2
 
 _Address = tuple[int, ...]
@@ -59,7 +58,7 @@ def _node(index: int) -> _Node | None:
     with suppress(nvml.GpuLost):
         if handle := nvml.Calls().handle("nvmlDeviceGetHandleByIndex_v2", index):
             calls = nvml.Calls(handle)
-            links = [link for link in range(_MOST_LINKS) if calls.number("nvmlDeviceGetNvLinkState", link)]
+            links = [link for link in range(nvml.MOST_NVLINKS) if calls.number("nvmlDeviceGetNvLinkState", link)]
             peers = (_address(calls, "nvmlDeviceGetNvLinkRemotePciInfo_v2", link) for link in links)
             on_switch = any(calls.number("nvmlDeviceGetNvLinkRemoteDeviceType", link) == _SWITCH for link in links)
             return _Node(handle, _address(calls, "nvmlDeviceGetPciInfo_v3"), frozenset(filter(None, peers)), on_switch)

@@ -9,7 +9,7 @@ import time
 from typing import Any, NamedTuple
 
 from tuiwatch.hook import internals
-from tuiwatch.hook.layers import Memory, map_model
+from tuiwatch.hook.layers import Carryover, map_model
 from tuiwatch.hook.roster import Roster
 from tuiwatch.hook.tally import Gradients, Tally
 from tuiwatch.hook.tensors import Unreadable
@@ -38,7 +38,7 @@ class Census:
         self._counted_at = time.monotonic()
         self._tally = Tally(torch)
         self._gradients: dict[int, Gradients] = {}
-        self._memories: dict[int, Memory] = {}
+        self._carryovers: dict[int, Carryover] = {}
         self.has_news = False
         self._steps_to_count = self._backwards_to_count = _FIRST_STEPS
         self.roster = Roster()
@@ -81,9 +81,9 @@ class Census:
         self._steps_to_count = max(0, self._steps_to_count - 1)
 
     def measured(self, model_key: int, activations: dict[str, tuple[int, int | None]], note: str | None) -> None:
-        memory = self._memories.setdefault(model_key, Memory())
-        if activations or not memory.activations:
-            memory.activations, memory.note = activations, note
+        carryover = self._carryovers.setdefault(model_key, Carryover())
+        if activations or not carryover.activations:
+            carryover.activations, carryover.note = activations, note
         self.has_news = True
 
     def holdings(self, device: str) -> Holdings:
@@ -126,9 +126,9 @@ class Census:
             if (optimizer := reference()) is not None:
                 tally.optimizer_state(optimizer)
         trees = self.roster.trees()
-        self._memories = {tree.key: self._memories.get(tree.key) or Memory() for tree in trees}
+        self._carryovers = {tree.key: self._carryovers.get(tree.key) or Carryover() for tree in trees}
         for tree in trees:
-            if (model := map_model(self._torch, tree, tally, self._memories[tree.key])).devices:
+            if (model := map_model(self._torch, tree, tally, self._carryovers[tree.key])).devices:
                 models.append(model)
             if found := tally.take_gradients() or self._gradients.get(tree.key):
                 gradients[tree.key] = found

@@ -7,7 +7,7 @@ from typing import Any
 
 from tuiwatch.hook import internals
 from tuiwatch.hook.detection import Call, Detector
-from tuiwatch.hook.probe import Gate
+from tuiwatch.hook.gate import Gate
 
 
 def install(torch: Any, gate: Gate, tell: Callable[..., object]) -> None:

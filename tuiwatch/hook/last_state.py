@@ -1,4 +1,4 @@
-"""Leaves the job's state on disk, for `tuiwatch report`: one file a process, holding one line of `wire.stream`."""
+"""Leaves the job's state on disk, for `tuiwatch report`: one file a process, holding one line of `wire.jobs`."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from dataclasses import replace
 from tuiwatch import places
 from tuiwatch.files import write_whole
 from tuiwatch.model.job import Job
-from tuiwatch.wire.stream import message
+from tuiwatch.wire.jobs import message
 
 KEPT_LAUNCHES = 20
 _KEPT_FILES = 2000

@@ -15,7 +15,7 @@ from tuiwatch.units import MIB
 
 
 @dataclass(slots=True)
-class Memory:
+class Carryover:
     """What one count of a model keeps for the next."""
 
     gradient_bytes: dict[str, int] = field(default_factory=dict)
@@ -43,24 +43,24 @@ def map_alone(torch: Any, module: Any) -> Model:
     """The map of a model that is no running job's. Tensors on `meta` go where its `hf_device_map` says."""
     tree = outline(weakref.ref(module))
     assert tree is not None
-    return map_model(torch, tree, Tally(torch), Memory())
+    return map_model(torch, tree, Tally(torch), Carryover())
 
 
-def map_model(torch: Any, tree: Node, tally: Tally, memory: Memory) -> Model:
+def map_model(torch: Any, tree: Node, tally: Tally, carryover: Carryover) -> Model:
     """Whatever is mapped is also added to `tally`."""
-    mapper = _Mapper(torch, tally, memory)
+    mapper = _Mapper(torch, tally, carryover)
     for node, whole in layers_of(tree):
         mapper.add(node, whole)
     layers = mapper.layers
     if any(device.startswith("cuda") for layer in layers for device in layer.devices):
         # A scale or a temperature may stay on the CPU at no cost.
         layers = [replace(layer, offloaded=True) if layer.devices.get("cpu", 0) >= MIB else layer for layer in layers]
-    return Model(tree.kind, tuple(layers), memory.note)
+    return Model(tree.kind, tuple(layers), carryover.note)
 
 
 class _Mapper:
-    def __init__(self, torch: Any, tally: Tally, memory: Memory) -> None:
-        self._torch, self._tally, self._memory = torch, tally, memory
+    def __init__(self, torch: Any, tally: Tally, carryover: Carryover) -> None:
+        self._torch, self._tally, self._carryover = torch, tally, carryover
         self._owners: dict[object, tuple[str, str]] = {}
         """The layer and the full name under which each stretch of memory is counted."""
         self._places: dict[tuple[_Entry, ...], int] = {}
@@ -78,7 +78,7 @@ class _Mapper:
         like = self._places.setdefault(entries, len(self.layers))
         is_new = like == len(self.layers)
         weights = [entry for entry in entries if not entry.buffer]
-        kept_bytes, transient_bytes = self._memory.activations.get(top.name, (None, None))
+        kept_bytes, transient_bytes = self._carryover.activations.get(top.name, (None, None))
         self.layers.append(
             Layer(
                 top.name or "(root)",
@@ -139,9 +139,9 @@ class _Mapper:
             self._devices[home] = self._devices.get(home, 0) + piece.bytes
         gradient_bytes, optimizer_bytes = self._tally.parameter(node.module, name, tensor, parts)
         if gradient_bytes is not None:
-            self._memory.gradient_bytes[full_name] = gradient_bytes
+            self._carryover.gradient_bytes[full_name] = gradient_bytes
         elif tensor.requires_grad:
-            gradient_bytes = self._memory.gradient_bytes.get(full_name)
+            gradient_bytes = self._carryover.gradient_bytes.get(full_name)
         size_bytes, count = sum(piece.bytes for piece in parts), math.prod(shape)
         return _Entry(
             name,

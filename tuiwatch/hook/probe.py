@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from tuiwatch.hook import internals
 from tuiwatch.hook.census import Census
+from tuiwatch.hook.gate import Gate
 from tuiwatch.hook.outline import Node, layers_of
 from tuiwatch.hook.stages import Stages
 
@@ -19,14 +20,6 @@ class _Call(NamedTuple):
     key: int
     layer: _Key
     start_bytes: int
-
-
-class Gate:
-    """Calls inside the outermost one, on whatever thread, pass straight through unless a probe is on."""
-
-    in_call = False
-    in_backward = False
-    probing = False
 
 
 class Probe:

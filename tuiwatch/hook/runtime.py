@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from tuiwatch.hook import entries, internals
-from tuiwatch.hook.probe import Gate
+from tuiwatch.hook.gate import Gate
 from tuiwatch.hook.publisher import Publisher
 from tuiwatch.hook.source import comes_from_signal_handler
 from tuiwatch.hook.state import State

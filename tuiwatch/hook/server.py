@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from tuiwatch import places
 from tuiwatch.model.job import Job, Reading
-from tuiwatch.wire.stream import message
+from tuiwatch.wire.jobs import message
 
 _MOST_VIEWERS = 32
 

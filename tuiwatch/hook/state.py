@@ -10,10 +10,11 @@ from tuiwatch.hook.budget import Budgets
 from tuiwatch.hook.census import Census
 from tuiwatch.hook.counters import Counters
 from tuiwatch.hook.detection import Detector
+from tuiwatch.hook.gate import Gate
 from tuiwatch.hook.internals import Cuda
 from tuiwatch.hook.journal import Journal
 from tuiwatch.hook.ledger import Ledger
-from tuiwatch.hook.probe import Gate, Probe
+from tuiwatch.hook.probe import Probe
 from tuiwatch.hook.progress import Progress
 from tuiwatch.hook.source import users_place
 from tuiwatch.hook.stages import Stages

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from tuiwatch.model.frame import Frame
 
+CONNECTING = "connecting"
+"""A node's error until its first answer or failure."""
+
 
 @dataclass(frozen=True, slots=True)
 class Node:

@@ -17,6 +17,10 @@ class GpuUse:
     kind: str = "C"
     """C (compute), G (graphics) and M (MPS client), joined by `+`."""
 
+    @property
+    def computes(self) -> bool:
+        return self.kind != "G"
+
 
 @dataclass(frozen=True, slots=True)
 class Owner:
@@ -51,6 +55,11 @@ class Process:
     """The driver's figures were matched to this job by their size, not by PID."""
     idle_since: float | None = None
     """Set once it has run no kernel for a long time."""
+
+    @property
+    def has_ended(self) -> bool:
+        """Only a hooked job stays in a frame after its end."""
+        return self.job is not None and self.job.ending is not None
 
     @property
     def used_bytes(self) -> int | None:

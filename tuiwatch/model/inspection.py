@@ -45,7 +45,7 @@ def identify(process: Process) -> Identity | str:
     """Its identity, or why its PID must be left alone."""
     if process.foreign:
         return "its PID is the host's, and may name another process here"
-    if process.job and process.job.ending:
+    if process.has_ended:
         return "it has ended"
     if process.started is None:
         return "its start time is unknown, so its PID cannot be checked"

@@ -1,6 +1,7 @@
 """PyTorch's view of a job, as its hook reports it."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from tuiwatch.model.layers import Model
 
@@ -159,6 +160,10 @@ class Ending:
     killed: bool = False
     """The job vanished without a last word."""
 
+    @property
+    def state(self) -> Literal["ended", "failed", "killed"]:
+        return "killed" if self.killed else "failed" if self.error else "ended"
+
 
 @dataclass(frozen=True, slots=True)
 class TrialReadings:
@@ -212,6 +217,15 @@ class Job:
     trial: TrialReadings | None = None
     hook_fault: str | None = None
     """What turned the hook off, after which nothing is known."""
+
+    @property
+    def state(self) -> Literal["running", "ended", "failed", "killed"]:
+        return self.ending.state if self.ending else "running"
+
+    @property
+    def peak_allocated_bytes(self) -> int | None:
+        """Summed over its devices."""
+        return sum(device.peak_allocated_bytes for device in self.devices) if self.devices else None
 
     def on_gpu(self, index: int) -> Allocator | None:
         return next((device for device in self.devices if device.gpu_index == index), None)

@@ -1,10 +1,10 @@
 """A model's map, placement and training estimate, put together."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 
 from tuiwatch.hook.layers import map_alone
-from tuiwatch.model.layers import Model
+from tuiwatch.model.plan import Plan, Training
 from tuiwatch.planning.building import Built
 from tuiwatch.planning.errors import blamed, require
 from tuiwatch.planning.gpus import CONTEXT_BYTES, Room
@@ -13,47 +13,6 @@ from tuiwatch.planning.recipe import Recipe
 from tuiwatch.planning.training import estimate
 
 _UNPLACED = "unplaced"
-
-
-@dataclass(frozen=True, slots=True)
-class Training:
-    """An estimate for one GPU that holds the whole model."""
-
-    stage_bytes: Mapping[str, int]
-    input_shape: tuple[int, ...]
-    optimizer: str
-    autocast: str | None
-    checkpointing: bool
-    device: str | None
-    """The GPU with the most room."""
-    room_bytes: int | None
-    context_bytes: int = CONTEXT_BYTES
-
-    @property
-    def peak_allocated_bytes(self) -> int:
-        return max(self.stage_bytes.values())
-
-    @property
-    def needed_bytes(self) -> int:
-        return self.peak_allocated_bytes + self.context_bytes
-
-    @property
-    def fits(self) -> bool | None:
-        return None if self.room_bytes is None else self.needed_bytes <= self.room_bytes
-
-
-@dataclass(frozen=True, slots=True)
-class Plan:
-    model: Model
-    limits: Mapping[str, int]
-    """The bytes of weights that each GPU may take."""
-    device_map: Mapping[str, int | str] | None
-    training: Training | None
-    notes: tuple[str, ...]
-
-    @property
-    def fits(self) -> bool | None:
-        return None if self.device_map is None else "cpu" not in self.device_map.values()
 
 
 def make_plan(built: Built, rooms: Sequence[Room], recipe: Recipe | None = None) -> Plan:
@@ -73,6 +32,7 @@ def _with_training(plan: Plan, built: Built, rooms: Sequence[Room], recipe: Reci
     free = {device: room.free_bytes for device, room in zip(plan.limits, rooms, strict=True)}
     device = max(free, key=free.__getitem__, default=None)
     choices = recipe.optimizer, recipe.autocast, recipe.checkpointing
-    training = Training(result.peak_bytes, result.input_shape, *choices, device, free[device] if device else None)
+    room_bytes = free[device] if device else None
+    training = Training(result.peak_bytes, result.input_shape, *choices, device, room_bytes, CONTEXT_BYTES)
     guess = ("The model reads tensors' values, which were taken as 0: a real step may branch otherwise.",)
     return replace(plan, training=training, notes=plan.notes + (guess if result.guessed else ()))

@@ -8,7 +8,7 @@ from tuiwatch.masking import mask_command
 from tuiwatch.model.job import Job
 from tuiwatch.places import LAST_STATE_SUFFIX
 from tuiwatch.wire.codec import WireError
-from tuiwatch.wire.stream import MESSAGE_LIMIT_BYTES, JobReader
+from tuiwatch.wire.jobs import MESSAGE_LIMIT_BYTES, JobReader
 
 
 def read_last_states(directory: str, since: float = 0) -> tuple[list[Job], list[str]]:

@@ -16,7 +16,7 @@ from tuiwatch.model.frame import Frame
 from tuiwatch.model.recording import Header
 from tuiwatch.wire.changes import change, changed
 from tuiwatch.wire.codec import WireError, decode, dumps, loads
-from tuiwatch.wire.stream import MESSAGE_LIMIT_BYTES
+from tuiwatch.wire.jobs import MESSAGE_LIMIT_BYTES
 
 VERSION = 1
 MAGIC = b"\x1f\x8b\x08"

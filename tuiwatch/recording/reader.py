@@ -13,7 +13,7 @@ from tuiwatch.recording.members import MAGIC, Decoder, NewerFormat
 from tuiwatch.recording.tape import Tape
 from tuiwatch.recording.writer import SUFFIX, Digests, index_path
 from tuiwatch.wire.codec import WireError, decode, loads
-from tuiwatch.wire.stream import MESSAGE_LIMIT_BYTES
+from tuiwatch.wire.jobs import MESSAGE_LIMIT_BYTES
 
 _ENTRY = re.compile(
     rb'\{"offset":(\d{1,18}),"size":(\d{1,9}),"crc":\d+,"digest":\{"start":(\d+\.\d+),"end":(\d+\.\d+)[,}]'

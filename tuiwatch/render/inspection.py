@@ -3,9 +3,10 @@
 from tuiwatch.analysis.family import Branch, branches
 from tuiwatch.model.frame import Frame, Process
 from tuiwatch.model.inspection import Environment, Family, Identity, identify
+from tuiwatch.render.lists import cursor_row
 from tuiwatch.render.processes import driver_cell
 from tuiwatch.render.table import Cell, Column, table
-from tuiwatch.render.text import BLANK, Row, clean, crop, fit, restyle, row, rule, wrap
+from tuiwatch.render.text import BLANK, IN_MIB, Row, clean, crop, row, rule, wrap
 from tuiwatch.render.view import Reading
 from tuiwatch.render.words import known, plural, ranges, short_command
 from tuiwatch.units import short_size
@@ -17,7 +18,7 @@ _LONGEST_VALUE = 2000
 
 def family_page(frame: Frame, reading: Reading, pid: int | None, width: int) -> tuple[list[Row], int]:
     """The rows, and which of them is the selected process's."""
-    title = rule("Process tree", width, row(("MiB", "dim")))
+    title = rule("Process tree", width, IN_MIB)
     if not isinstance(reading, Family):
         return [title, *_absent(reading, width)], 0
     local = {each.pid: each for each in frame.processes if isinstance(identify(each), Identity)}
@@ -50,9 +51,7 @@ def family_page(frame: Frame, reading: Reading, pid: int | None, width: int) -> 
     for branch, spans in zip(shown, lines, strict=True):
         if branch.members[0].pid == pid and pid in local:
             cursor = len(rows)
-            rows.append(restyle(fit(row("▸", *spans), width), "reverse"))
-        else:
-            rows.append(row(" ", *spans))
+        rows.append(cursor_row(spans, cursor == len(rows), width))
     if missing := len(frame.processes) - sum(branch.members[0].pid in local for branch in shown):
         note = f"Left out: {plural(missing, 'process')} that ended, or that cannot be seen from here."
         rows += [BLANK, *wrap(note, width, "dim", (" ", ""))]

@@ -18,7 +18,7 @@ def memory_range(job: Distributed) -> str:
 
 
 def _ranks(job: Distributed) -> tuple[str, str]:
-    live = sum(not member.has_ended and member.node.error is None for member in job.members)
+    live = sum(not member.process.has_ended and member.node.error is None for member in job.members)
     return f"{live}/{job.world_size}", "" if live == job.world_size else "yellow"
 
 
@@ -56,7 +56,7 @@ def _trouble(member: Member) -> str | None:
     if member.node.error:
         return "no link"
     if job and job.ending:
-        return "killed" if job.ending.killed else "failed" if job.ending.error else "ended"
+        return job.state
     return "no data" if member.process.hook_error else "stalled" if job and job.stall else None
 
 
@@ -80,10 +80,9 @@ def rank_facts(member: Member, width: int) -> list[Row]:
     ]
     facts += [labelled("GPU", ",".join(map(str, process.gpu_indices)) or "-")]
     if job:
-        peak_bytes = sum(device.peak_allocated_bytes for device in job.devices) if job.devices else None
         facts += [
             labelled("step", known(job.step)),
             labelled("stage", job.stage or "-"),
-            labelled("peak", f"{mib(peak_bytes)} MiB"),
+            labelled("peak", f"{mib(job.peak_allocated_bytes)} MiB"),
         ]
     return flow(facts, width)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from tuiwatch.analysis.remembering import remembered
 from tuiwatch.analysis.tree import Node, forest
 from tuiwatch.model.layers import Model
+from tuiwatch.render.device_strips import device_strips
 from tuiwatch.render.layer_columns import exact_mib, layer_layout, split_text
-from tuiwatch.render.strips import device_strips
-from tuiwatch.render.text import BLANK, Row, clean, row, row_width, rule, wrap
+from tuiwatch.render.text import BLANK, IN_MIB, Row, clean, row, row_width, rule, wrap
 from tuiwatch.units import count, size
 
 _MOST_FOOTNOTES = 6
@@ -42,7 +42,7 @@ def _map(models: Sequence[Model], width: int) -> list[Row]:
     rows: list[Row] = []
     for model, nodes in zip(models, forest(models), strict=True):
         rows += [BLANK] if rows else []
-        rows += [rule(model_title(model), width, row(("MiB", "dim"))), *_table(nodes, width)]
+        rows += [rule(model_title(model), width, IN_MIB), *_table(nodes, width)]
         rows += model_foot(model, nodes, width)
     return rows
 

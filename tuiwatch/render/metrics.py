@@ -62,7 +62,7 @@ Labels = dict[str, object]
 _Reading = tuple[str, Labels, float | None]
 
 
-class Family(NamedTuple):
+class MetricFamily(NamedTuple):
     name: str
     kind: Literal["counter", "gauge"]
     help: str
@@ -95,7 +95,7 @@ class OomTally:
         return OomTally(by_gpu, dict(list(counted.items())[-_MOST_REMEMBERED:]))
 
 
-def families(frame: Frame | None, ooms: OomTally | None = None) -> list[Family]:
+def families(frame: Frame | None, ooms: OomTally | None = None) -> list[MetricFamily]:
     """`frame` is None when sampling has failed."""
     readings: list[_Reading] = [("sample_success", {}, frame is not None), *(_frame(frame, ooms) if frame else ())]
     names: dict[str, tuple[str, ...]] = {}
@@ -105,7 +105,9 @@ def families(frame: Frame | None, ooms: OomTally | None = None) -> list[Family]:
             names[name] = tuple(labels)
             series.setdefault(name, {}).setdefault(tuple(map(_label, labels.values())), float(value))
     return [
-        Family(f"tuiwatch_{name}", "counter" if name.endswith("_total") else "gauge", text, names[name], series[name])
+        MetricFamily(
+            f"tuiwatch_{name}", "counter" if name.endswith("_total") else "gauge", text, names[name], series[name]
+        )
         for name, text in HELP.items()
         if name in series
     ]
@@ -131,7 +133,7 @@ def _frame(frame: Frame, ooms: OomTally | None) -> Iterator[_Reading]:
             yield "gpu_ooms_total", {"gpu": gpu.index}, ooms.by_gpu.get(gpu.index, 0)
     silent = {gpu.index for gpu in frame.gpus if gpu.state != "ok"}
     # One that hangs as it exits still holds its memory.
-    present = {each.pid: each for each in frame.processes if each.gpus or not _has_ended(each)}
+    present = {each.pid: each for each in frame.processes if each.gpus or not each.has_ended}
     kept = sorted(present.values(), key=_most_telling_first)[:MOST_PROCESSES]
     dropped = Counter(processes=len(present) - len(kept), devices=0, stages=0)
     for process in kept:
@@ -143,10 +145,6 @@ def _frame(frame: Frame, ooms: OomTally | None) -> Iterator[_Reading]:
     for what, count in dropped.items():
         yield "dropped", {"what": what}, count
     yield from _findings(frame, {process.pid for process in kept})
-
-
-def _has_ended(process: Process) -> bool:
-    return bool(process.job and process.job.ending)
 
 
 def _current_job(process: Process) -> Job | None:
@@ -186,7 +184,7 @@ def _process(process: Process, silent: set[int]) -> Iterator[_Reading]:
     for use in process.gpus:
         if use.index not in silent:
             yield "process_gpu_memory_bytes", labels | {"gpu": use.index}, use.used_bytes
-    if (process.job or process.hook_error) and not _has_ended(process):
+    if (process.job or process.hook_error) and not process.has_ended:
         yield "hook_up", labels, _current_job(process) is not None
 
 
@@ -225,7 +223,7 @@ def _job(pid: int, job: Job, silent: set[int]) -> Iterator[_Reading]:
 
 def _findings(frame: Frame, kept: set[int]) -> Iterator[_Reading]:
     """Those of a process that was dropped are counted without its PID."""
-    ended = {process.pid for process in frame.processes if _has_ended(process)}
+    ended = {process.pid for process in frame.processes if process.has_ended}
     counts = Counter(
         (finding.kind, index, finding.pid if finding.pid in kept else None)
         for finding in findings(frame)

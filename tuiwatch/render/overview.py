@@ -10,14 +10,16 @@ from tuiwatch.model.frame import Frame, Process
 from tuiwatch.model.gpu import Gpu
 from tuiwatch.render.breakdown import breakdown_pane, breakdown_rows
 from tuiwatch.render.findings import findings_foot
-from tuiwatch.render.gpus import gpu_pane, gpu_table
+from tuiwatch.render.gpu_details import gpu_pane
+from tuiwatch.render.gpus import gpu_table
 from tuiwatch.render.jobs import jobs_table
 from tuiwatch.render.layers import layers_pane
+from tuiwatch.render.lists import cursor_row, window_start
 from tuiwatch.render.memory import counters_table, memory_pane
 from tuiwatch.render.notices import driver_notice, notices
 from tuiwatch.render.peaks import stages_corner
 from tuiwatch.render.processes import hook_hint, hook_notes, listed, process_facts, process_table
-from tuiwatch.render.text import BESIDE_GAP, BLANK, Row, beside, clean, exactly, fit, restyle, row, rule, wrap
+from tuiwatch.render.text import BESIDE_GAP, BLANK, IN_MIB, Row, beside, clean, exactly, restyle, row, rule, wrap
 from tuiwatch.render.users import users_line
 from tuiwatch.render.view import View, is_tagged, selected, selected_device
 
@@ -83,15 +85,6 @@ def _share(height: int, *claims: tuple[int, int]) -> list[int]:
         for place, claim in enumerate(claims):
             given[place] += max(0, min(claim[stage] - given[place], height - sum(given)))
     return given
-
-
-def window_start(total: int, cursor: int, room: int) -> int:
-    """Where a list starts. It turns by pages, so that most moves repaint two lines."""
-    return max(0, min(cursor // max(1, room) * room, total - room))
-
-
-def cursor_row(spans: Row, on: bool, width: int) -> Row:
-    return restyle(fit(row("▸", *spans), width), "reverse") if on else row(" ", *spans)
 
 
 def _gpu_list(
@@ -178,7 +171,7 @@ def _side_panes(
     rows = [rule(f"PID {process.pid}", width), *process_facts(process, frame.time, width)[: height // 5], *gap]
     if process.job and process.job.devices:
         counters = counters_table(process.job, width)[: height // 5]
-        rows += [rule("Allocator", width, row(("MiB", "dim"))), *counters, *gap]
+        rows += [rule("Allocator", width, IN_MIB), *counters, *gap]
     device = selected_device(process, view)
     if device and device.reserved_bytes and height - len(rows) >= 14:
         rows += [*breakdown_pane(device, width), *gap]

@@ -9,11 +9,10 @@ from tuiwatch.render.breakdown import breakdown_rows
 from tuiwatch.render.charts import bar
 from tuiwatch.render.memory import events_table
 from tuiwatch.render.table import Cell, Column, table
-from tuiwatch.render.text import BLANK, Row, clean, row, rule, wrap
+from tuiwatch.render.text import BLANK, IN_MIB, Row, clean, row, rule, wrap
 from tuiwatch.render.words import clock
 from tuiwatch.units import duration, mib, size
 
-_MIB = row(("MiB", "dim"))
 _LABEL_WIDTH = 9
 
 
@@ -58,7 +57,7 @@ def stage_table(stages: Sequence[Stage], width: int) -> list[Row]:
 def stages_pane(job: Job, width: int) -> list[Row]:
     answer = [spans for sentence in verdicts(job) for spans in wrap(sentence, width, "bold")]
     body = stage_table(job.stages, width) if job.stages else [row(("No stage has run yet.", "dim"))]
-    return [rule("Peaks by stage", width, _MIB), *answer, *(body if job.stages or not answer else [])]
+    return [rule("Peaks by stage", width, IN_MIB), *answer, *(body if job.stages or not answer else [])]
 
 
 def stages_corner(job: Job, device: str | None, width: int, height: int) -> list[Row]:
@@ -66,7 +65,7 @@ def stages_corner(job: Job, device: str | None, width: int, height: int) -> list
     stages = [stage for stage in job.stages if device in (None, stage.device)]
     if not stages or height < 4:
         return []
-    rows = [rule("Peaks by stage", width, _MIB), *stage_table(stages, width)]
+    rows = [rule("Peaks by stage", width, IN_MIB), *stage_table(stages, width)]
     if len(rows) > height:
         rows[height - 1 :] = [row((f"… {len(rows) - height + 1} more: press p", "dim"))]
     return rows

@@ -1,10 +1,7 @@
 """A plan, as text and as JSON."""
 
-from collections.abc import Mapping
-from typing import Protocol
-
 from tuiwatch.analysis.folding import folded_names
-from tuiwatch.model.layers import Model
+from tuiwatch.model.plan import Plan, Training
 from tuiwatch.render.charts import bar
 from tuiwatch.render.document import SCHEMA, Document, fields, model_document
 from tuiwatch.render.layers import layer_map
@@ -16,48 +13,6 @@ from tuiwatch.units import mib, size
 _MOST_NAMES = 6
 # The cache usually holds about this much beyond the tensors.
 _TIGHT_SHARE = 0.9
-
-
-class Training(Protocol):
-    @property
-    def stage_bytes(self) -> Mapping[str, int]: ...
-    @property
-    def input_shape(self) -> tuple[int, ...]: ...
-    @property
-    def optimizer(self) -> str: ...
-    @property
-    def autocast(self) -> str | None: ...
-    @property
-    def checkpointing(self) -> bool: ...
-    @property
-    def device(self) -> str | None: ...
-    @property
-    def room_bytes(self) -> int | None: ...
-    @property
-    def context_bytes(self) -> int: ...
-    @property
-    def peak_allocated_bytes(self) -> int: ...
-    @property
-    def needed_bytes(self) -> int: ...
-    @property
-    def fits(self) -> bool | None: ...
-
-
-class Plan(Protocol):
-    """What drawing needs of `planning`, which it may not import."""
-
-    @property
-    def model(self) -> Model: ...
-    @property
-    def limits(self) -> Mapping[str, int]: ...
-    @property
-    def device_map(self) -> Mapping[str, int | str] | None: ...
-    @property
-    def training(self) -> Training | None: ...
-    @property
-    def notes(self) -> tuple[str, ...]: ...
-    @property
-    def fits(self) -> bool | None: ...
 
 
 def plan_document(plan: Plan) -> Document:

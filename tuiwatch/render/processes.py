@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tuiwatch.analysis.summary import state_of
 from tuiwatch.model.frame import Frame, Process
 from tuiwatch.model.job import Job
 from tuiwatch.render.table import Cell, Column, table
@@ -34,7 +33,7 @@ def listed(frame: Frame, sort: str = DEFAULT_SORT, search: str = "") -> list[Pro
     processes: Sequence[Process] = frame.processes
     if words := search.casefold().split():
         processes = [each for each in processes if all(word in _searched(each) for word in words)]
-    return sorted(processes, key=lambda process: (bool(process.job and process.job.ending), SORTS[sort](process)))
+    return sorted(processes, key=lambda process: (process.has_ended, SORTS[sort](process)))
 
 
 def _searched(process: Process) -> str:
@@ -63,7 +62,7 @@ def _counter(process: Process, name: str, style: str) -> Cell:
 
 def _stage(process: Process) -> Cell:
     if process.job and process.job.ending:
-        state = state_of(process.job.ending)
+        state = process.job.state
         return state.ljust(9), "dim" if state == "ended" else "bold red"
     if process.hook_error:
         return "no data".ljust(9), "red"

@@ -11,7 +11,7 @@ from tuiwatch.render.memory import counters_table, memory_pane
 from tuiwatch.render.peaks import events_pane, post_mortems, stages_pane
 from tuiwatch.render.processes import budgets, hook_notes, job_facts
 from tuiwatch.render.table import Column, table
-from tuiwatch.render.text import BLANK, Row, clean, flow, labelled, plain_text, row, rule, wrap
+from tuiwatch.render.text import BLANK, IN_MIB, Row, clean, flow, labelled, plain_text, row, rule, wrap
 from tuiwatch.render.words import command_line, date, ending_words, known, plural
 from tuiwatch.units import UNKNOWN, duration, mib, size
 
@@ -97,7 +97,7 @@ def _ranks(summary: Summary, width: int) -> list[Row]:
     least, most = extremes(rank.peak_allocated_bytes for rank in summary.ranks)
     totals = [] if most is None else [row(f"Tensors peak from {size(least)} to {size(most)}.")]
     totals += [] if summary.samples_per_s is None else [row(f"{summary.samples_per_s:,.1f} samples/s in all.")]
-    heading = rule(plural(len(summary.ranks), "rank"), width, row("MiB"))
+    heading = rule(plural(len(summary.ranks), "rank"), width, IN_MIB)
     return [heading, *table(columns, summary.ranks, width), *flow(totals, width)]
 
 
@@ -108,7 +108,7 @@ def _in_full(rank: Rank, width: int) -> list[Row]:
     history = History(frame)
     rows = stages_pane(job, width)
     if job.devices:
-        rows += [BLANK, rule("Allocator", width, row("MiB")), *counters_table(job, width), *budgets(job, width)]
+        rows += [BLANK, rule("Allocator", width, IN_MIB), *counters_table(job, width), *budgets(job, width)]
     for device in job.devices:
         if device.peak_reserved_bytes:
             rows += [BLANK, *breakdown_pane(device, width)]

@@ -6,14 +6,16 @@ from tuiwatch.analysis.users import user_totals
 from tuiwatch.model.frame import Frame, Process
 from tuiwatch.model.gpu import Gpu
 from tuiwatch.render.findings import findings_page
-from tuiwatch.render.gpus import gpu_pane, title_row
+from tuiwatch.render.gpu_details import gpu_pane
+from tuiwatch.render.help import help_page, key_hints
 from tuiwatch.render.inspection import environment_page, family_page
 from tuiwatch.render.overview import overview
-from tuiwatch.render.pages import help_page, no_layers_page, process_page
 from tuiwatch.render.peaks import peaks_page
+from tuiwatch.render.process_page import process_page
 from tuiwatch.render.processes import hook_hint, hook_notes
 from tuiwatch.render.signals import signal_page
-from tuiwatch.render.text import BLANK, Row, clean, crop_start, exactly, flow, row, row_width, rule, spread
+from tuiwatch.render.text import BLANK, Row, clean, crop_start, exactly, row, row_width, rule, spread
+from tuiwatch.render.title import title_row
 from tuiwatch.render.tree import tree_page
 from tuiwatch.render.users import users_pane
 from tuiwatch.render.view import Reading, View, selected, tree_models
@@ -88,7 +90,9 @@ def _page(frame: Frame, history: History, view: View, width: int, height: int, r
         return process_page(frame, chosen, history, width, max(10, height * 2 // 5), findings(frame))
     if chosen.job is None:
         return _unhooked(chosen, width)
-    return no_layers_page(width) if view.page == "layers" else peaks_page(chosen.job, width)
+    if view.page == "layers":
+        return [rule("Layers", width), row(("No model is watched yet.", "dim"))]
+    return peaks_page(chosen.job, width)
 
 
 def _unhooked(process: Process, width: int) -> list[Row]:
@@ -103,6 +107,4 @@ def _foot(view: View, named: tuple[str, ...], place: str, width: int) -> Row:
     if view.message:
         return row((crop_start(clean(view.message), width), "bold"))
     state = row((" PAUSED ", "bold reverse yellow")) if view.paused else row((place, "dim"))
-    hints = (hint.rpartition(" ") for hint in named)
-    keys = [row((key, "bold cyan"), (f" {action}", "dim")) for key, _, action in hints]
-    return spread(flow(keys, width - row_width(state) - 1)[0], state, width)
+    return spread(key_hints(named, width - row_width(state) - 1), state, width)

@@ -7,13 +7,15 @@ from tuiwatch.analysis.jobs import alone, distributed_jobs
 from tuiwatch.analysis.users import user_totals
 from tuiwatch.model.frame import Frame
 from tuiwatch.render.findings import findings_pane
-from tuiwatch.render.gpus import details_table, driver_facts, gpu_facts, gpu_table, host_facts
+from tuiwatch.render.gpu_details import details_table, gpu_facts
+from tuiwatch.render.gpus import gpu_table
 from tuiwatch.render.jobs import jobs_table
 from tuiwatch.render.notices import driver_notice, notices
-from tuiwatch.render.pages import process_page
 from tuiwatch.render.peaks import peaks_page
+from tuiwatch.render.process_page import process_page
 from tuiwatch.render.processes import listed, process_facts, process_table
-from tuiwatch.render.text import BLANK, Row, clean, flow, plain_text, row, rule, wrap
+from tuiwatch.render.text import BLANK, IN_MIB, Row, clean, flow, plain_text, row, rule, wrap
+from tuiwatch.render.title import driver_facts, host_facts
 from tuiwatch.render.users import users_pane
 from tuiwatch.render.words import date, ranges
 
@@ -28,7 +30,7 @@ def snapshot_text(frame: Frame, history: History | None = None, width: int = 80,
     rows = [*flow(title, width), *flow([*driver_facts(frame), *host_facts(frame)], width), BLANK]
     rows += _gpus(frame, width) if frame.gpus else driver_notice(frame, width)
     processes = listed(frame)
-    rows += [BLANK, rule("Processes", width, row("MiB"))]
+    rows += [BLANK, rule("Processes", width, IN_MIB)]
     rows += process_table(processes, frame.time, width) if processes else [row("No process is using a GPU.")]
     if len(totals := user_totals(frame)) > 1 or any(total.processes > 1 for total in totals):
         rows += [BLANK, *users_pane(totals, width)]

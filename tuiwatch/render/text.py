@@ -9,6 +9,8 @@ Span = tuple[str, str]
 Row = tuple[Span, ...]
 
 BLANK: Row = ()
+IN_MIB: Row = (("MiB", "dim"),)
+"""Beside the heading of a table of sizes."""
 
 _DRAWING = "─│┬┴┤╌━■□▪·▁▂▃▄▅▆▇█▓▒░▼▲◀▶▸▾×…→←↑↓≥≤≈°–●○└├╭╮╰╯"
 _DRAWING_IN_ASCII = "-|+++-=#=*._.,:=+##%+:v^<>>vx~><^v><~ -*o`|..''"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tuiwatch.analysis.users import UserTotal
 from tuiwatch.render.table import Column, table
-from tuiwatch.render.text import Row, flow, row, row_width, rule
+from tuiwatch.render.text import IN_MIB, Row, flow, row, row_width, rule
 from tuiwatch.render.words import known, ranges
 from tuiwatch.units import mib, short_size
 
@@ -19,7 +19,7 @@ def users_pane(totals: Sequence[UserTotal], width: int) -> list[Row]:
         Column("RSS", lambda total: short_size(total.rss_bytes), spare=4),
     ]
     rows = table(columns, totals, width - 1) if totals else [row(("No process is using a GPU.", "dim"))]
-    return [rule("Users", width, row(("MiB", "dim"))), *(row(" ", *spans) for spans in rows)]
+    return [rule("Users", width, IN_MIB), *(row(" ", *spans) for spans in rows)]
 
 
 def users_line(totals: Sequence[UserTotal], width: int) -> Row:

@@ -13,10 +13,10 @@ from textual.app import App, ComposeResult
 
 from tuiwatch.tui.canvas import Canvas
 from tuiwatch.tui.driver import driver_for, write_to_driver
-from tuiwatch.tui.ending import Ending
 from tuiwatch.tui.keys import PASTE
 from tuiwatch.tui.sampler import Sampler
 from tuiwatch.tui.screenful import Screenful
+from tuiwatch.tui.shutdown import Shutdown
 from tuiwatch.tui.terminal import Terminal
 
 
@@ -25,11 +25,11 @@ class MonitorApp(App[None], inherit_bindings=False):
     CSS = "Screen { overflow: hidden; }"
 
     def __init__(
-        self, controller: Screenful[Any], terminal: Terminal, sampler: Sampler[Any], ending: Ending, *, colour: bool
+        self, controller: Screenful[Any], terminal: Terminal, sampler: Sampler[Any], shutdown: Shutdown, *, colour: bool
     ) -> None:
-        driver = driver_for(terminal, on_drained=self._wake, on_hang_up=partial(ending.begin, signal.SIGHUP))
+        driver = driver_for(terminal, on_drained=self._wake, on_hang_up=partial(shutdown.begin, signal.SIGHUP))
         super().__init__(driver_class=driver, ansi_color=True)
-        self._controller, self._terminal, self._sampler, self._ending = controller, terminal, sampler, ending
+        self._controller, self._terminal, self._sampler, self._exit_signal = controller, terminal, sampler, shutdown
         self._canvas = Canvas(controller.rows, partial(write_to_driver, self), colour=colour)
         self.failure: BaseException | None = None
         # The first follows the mount, so nothing need be scheduled before there is a loop.
@@ -44,7 +44,7 @@ class MonitorApp(App[None], inherit_bindings=False):
         loop = self._event_loop = asyncio.get_running_loop()
         self._app_context = contextvars.copy_context()
         loop.set_exception_handler(self._fail)
-        self._sampler.notify = self._ending.notify = self._controller.notify = self._wake
+        self._sampler.notify = self._exit_signal.notify = self._controller.notify = self._wake
         loop.add_signal_handler(signal.SIGTSTP, partial(self._suspend, whole_group=False))
         loop.add_signal_handler(signal.SIGCONT, self._redraw)
         loop.add_signal_handler(signal.SIGWINCH, self._redraw)
@@ -86,7 +86,7 @@ class MonitorApp(App[None], inherit_bindings=False):
         while self._keys and self._sampler.answered and not self._quitting:
             if not self._controller.press(self._keys.popleft()):
                 self._quit()
-        if self._ending.status is not None or self._sampler.error:
+        if self._exit_signal.status is not None or self._sampler.error:
             self._quit()
         elif not self._terminal.stalled:
             self._canvas.update()

@@ -5,9 +5,10 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
 
+from tuiwatch.analysis.cluster import Survey, survey
 from tuiwatch.model.cluster import Cluster, Node
 from tuiwatch.model.frame import Frame
-from tuiwatch.render.cluster import ClusterView, Surveyed, cluster_screen, cluster_text, survey
+from tuiwatch.render.cluster import ClusterView, cluster_screen
 from tuiwatch.render.jobs import grid_columns
 from tuiwatch.render.text import Row, exactly, finish
 from tuiwatch.tui.controller import Controller, saving
@@ -37,7 +38,7 @@ class ClusterController:
         self._monitors: dict[str, Controller] = {}
         self._given: dict[str, Node] = {}
         self._nodes: Cluster = ()
-        self._surveyed: Surveyed | None = None
+        self._survey: Survey | None = None
         self._view = ClusterView()
         self._only = self._inside = self._made() if local else None
         self._size = (80, 24)
@@ -86,10 +87,10 @@ class ClusterController:
     def _monitor_of(self, node: Node) -> Controller:
         return self._only or self._monitors.get(node.target) or self._monitors.setdefault(node.target, self._made())
 
-    def _cluster(self) -> Surveyed:
-        earlier = self._surveyed
+    def _cluster(self) -> Survey:
+        earlier = self._survey
         if earlier is None or earlier.nodes is not self._nodes:
-            self._surveyed = later = survey(self._nodes)
+            self._survey = later = survey(self._nodes)
             self._view = _following(self._view, earlier, later) if earlier else self._view
             return later
         return earlier
@@ -110,6 +111,8 @@ class ClusterController:
         if key == " ":
             return replace(view, paused=not view.paused)
         if key == "s":
+            from tuiwatch.render.cluster_snapshot import cluster_text
+
             text = cluster_text(cluster.nodes, ascii_only=self._ascii_only)
             return replace(view, message=saving(self._save_snapshot, text))
         if view.page:
@@ -130,7 +133,7 @@ class ClusterController:
             return replace(view, rank=rank)
         return view if view.job else self._in_lists(key, view, cluster, steps.get(key, 0))
 
-    def _in_lists(self, key: str, view: ClusterView, cluster: Surveyed, by: int) -> ClusterView:
+    def _in_lists(self, key: str, view: ClusterView, cluster: Survey, by: int) -> ClusterView:
         hosts = len(cluster.nodes)
         cursor = (0 if view.cursor >= hosts else hosts) if key == "tab" and cluster.jobs else view.cursor + by
         cursor = max(0, min(cursor, hosts + len(cluster.jobs) - 1))
@@ -143,7 +146,7 @@ class ClusterController:
         return replace(view, cursor=cursor)
 
 
-def _following(view: ClusterView, earlier: Surveyed, later: Surveyed) -> ClusterView:
+def _following(view: ClusterView, earlier: Survey, later: Survey) -> ClusterView:
     """The cursors stay on their job and their rank as the lists change."""
     keys, place = [job.key for job in later.jobs], view.cursor - len(earlier.nodes)
     if 0 <= place < len(earlier.jobs) and earlier.jobs[place].key in keys:

@@ -26,7 +26,7 @@ _NOT_LIVE = "only a live monitor of this machine can read it"
 class Actions:
     save_snapshot: Callable[[str], str]
     """Takes the text and returns the path written."""
-    show_details: Callable[[int | None], None]
+    show_details: Callable[[int | None], None] = lambda _: None
     read_family: Callable[[Collection[Identity]], Family] | None = None
     read_environment: Callable[[Identity], Environment] | None = None
     send_signal: Send | None = None

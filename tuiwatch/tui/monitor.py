@@ -4,10 +4,10 @@ import gc
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 
-from tuiwatch.tui.ending import Ending
 from tuiwatch.tui.escapes import whole_screen
 from tuiwatch.tui.sampler import Sampler, T
 from tuiwatch.tui.screenful import Screenful
+from tuiwatch.tui.shutdown import Shutdown
 from tuiwatch.tui.terminal import Terminal
 
 _FIRST_FRAME_PATIENCE_S = 0.4
@@ -18,13 +18,13 @@ def run_monitor(controller: Screenful[T], source: Callable[[], T], interval_s: f
 
     An exception from the source is raised here, once the terminal is restored.
     """
-    sampler, ending = Sampler(source, interval_s, controller.show), Ending()
+    sampler, shutdown = Sampler(source, interval_s, controller.show), Shutdown()
     with ExitStack() as stack:
         stack.callback(sampler.stop)
         sampler.start(_FIRST_FRAME_PATIENCE_S)
         if sampler.error:
             raise sampler.error
-        stack.enter_context(ending.on_signals())
+        stack.enter_context(shutdown.on_signals())
         terminal = stack.enter_context(closing(Terminal()))
         terminal.enter()
         # Textual takes longer to import than all the rest, and then paints the same cells over these.
@@ -33,8 +33,8 @@ def run_monitor(controller: Screenful[T], source: Callable[[], T], interval_s: f
 
         # What is loaded by now lives to the end, so no collection need look at it again.
         gc.freeze()
-        app = MonitorApp(controller, terminal, sampler, ending, colour=colour)
+        app = MonitorApp(controller, terminal, sampler, shutdown, colour=colour)
         app.run(mouse=False, size=terminal.size)
         if error := sampler.error or app.failure:
             raise error
-    return ending.status or app.return_code or 0
+    return shutdown.status or app.return_code or 0

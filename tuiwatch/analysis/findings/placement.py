@@ -11,7 +11,7 @@ from tuiwatch.model.frame import Frame, Process
 from tuiwatch.model.gpu import Gpu
 from tuiwatch.model.job import Job
 from tuiwatch.model.layers import Model
-from tuiwatch.units import GIB, size
+from tuiwatch.units import GIB, named_gpus, size
 
 _HEADROOM = 0.1
 _LEAST_HEADROOM_BYTES = GIB
@@ -68,7 +68,7 @@ def _own_room(frame: Frame, process: Process, job: Job) -> dict[int, int]:
 
 
 def _unused_room(frame: Frame) -> dict[int, int]:
-    living = (process for process in frame.processes if not (process.job and process.job.ending))
+    living = (process for process in frame.processes if not process.has_ended)
     used = {index for process in living for index in process.gpu_indices}
     return {gpu.index: room for gpu in frame.gpus if gpu.index not in used and (room := _room_bytes(gpu))}
 
@@ -84,11 +84,6 @@ def _place(sizes: Sequence[int], *choices: Mapping[int, int]) -> list[int]:
     return places
 
 
-def _gpus(indices: Sequence[int]) -> str:
-    distinct = sorted(set(indices))
-    return f"GPU{'s' if len(distinct) > 1 else ''} {', '.join(map(str, distinct))}"
-
-
 def _verdict(sizes: Sequence[int], own: Mapping[int, int], unused: Mapping[int, int]) -> tuple[str, str]:
     places = _place(sizes, own, unused)
     if not places:
@@ -97,11 +92,11 @@ def _verdict(sizes: Sequence[int], own: Mapping[int, int], unused: Mapping[int, 
         return "no GPU has room for " + ("it" if len(sizes) == 1 else "any of them"), _SHRINK
     added = [index for index in places if index in unused]
     if len(places) < len(sizes):
-        return f"there is room for only {len(places)} of these {len(sizes)} layers, on {_gpus(places)}", _SHRINK
+        return f"there is room for only {len(places)} of these {len(sizes)} layers, on {named_gpus(places)}", _SHRINK
     if added:
-        advice = f"Add {_gpus(added)} to CUDA_VISIBLE_DEVICES and max_memory, and load the model again."
-        return f"there is room with the unused {_gpus(added)}", advice
+        advice = f"Add {named_gpus(added)} to CUDA_VISIBLE_DEVICES and max_memory, and load the model again."
+        return f"there is room with the unused {named_gpus(added)}", advice
     return (
-        f"there is room on {_gpus(places)}",
+        f"there is room on {named_gpus(places)}",
         "Raise max_memory there, or give a device_map, and load the model again.",
     )

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from statistics import median_low
 
 from tuiwatch.analysis.advice import where
 from tuiwatch.analysis.findings.finding import Finding
@@ -29,7 +28,7 @@ def rank_findings(jobs: Iterable[Distributed]) -> Iterator[Finding]:
         # Nothing is known now of the ranks on a host that does not answer.
         members = [member for member in job.members if member.node.error is None]
         yield from list(_behind(members))[:_MOST_A_JOB]
-        yield from _imbalance([member for member in members if not member.has_ended])
+        yield from _imbalance([member for member in members if not member.process.has_ended])
 
 
 def _about(member: Member, kind: str, message: str, advice: str) -> Finding:
@@ -51,12 +50,14 @@ def _behind(members: Sequence[Member]) -> Iterator[Finding]:
         job = member.process.job
         at = "" if job is None else f" at step {job.step}, {_stage(job)}"
         if job and job.ending and (job.ending.error or job.ending.killed or stalled):
-            how = "was killed" if job.ending.killed else "failed" if job.ending.error else "ended"
+            how = "was killed" if job.ending.killed else job.state
             advice = "Read its last state with tuiwatch report on that host, then restart the job."
             gone.append(
                 _about(member, "rank-behind", f"{how}{at}, while {_others(len(living), bool(stalled))}", advice)
             )
-        elif member.process.hook_error and not member.has_ended and (stalled or member.process.cpu_percent == 0):
+        elif (
+            member.process.hook_error and not member.process.has_ended and (stalled or member.process.cpu_percent == 0)
+        ):
             advice = "See whether it is stopped or stuck in the kernel: ps -o stat,wchan."
             gone.append(
                 _about(
@@ -101,13 +102,13 @@ def _imbalance(members: Sequence[Member]) -> Iterator[Finding]:
     jobs = [member.process.job for member in members]
     if all(jobs):
         what = "peaks at"
-        sizes = [sum(each.peak_allocated_bytes for each in job.devices) if job and job.step else 0 for job in jobs]
+        sizes = [(job.peak_allocated_bytes or 0) if job and job.step else 0 for job in jobs]
     else:
         what = "holds"
         sizes = [(member.process.used_bytes or 0) if _has_settled(member) else 0 for member in members]
     if len(sizes) < 2 or not all(sizes):
         return
-    most, usual = max(sizes), median_low(sizes)
+    most, usual = max(sizes), sorted(sizes)[(len(sizes) - 1) // 2]
     if most >= _MUCH_MORE * usual and most - usual >= _LEAST_EXCESS_BYTES:
         message = f"{what} {size(most)}, {most / usual - 1:.0%} more than the median rank's {size(usual)}"
         advice = "It limits every rank's batch: look for work that it alone does, or for longer batches."

@@ -1,12 +1,12 @@
 """Memory that is kept from others for nothing."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from tuiwatch.analysis.findings.finding import Finding
 from tuiwatch.model.frame import Frame, GpuUse, Process
 from tuiwatch.model.job import Job
-from tuiwatch.units import GIB, MIB, duration, size
+from tuiwatch.units import GIB, MIB, duration, named_gpus, size
 
 _USUAL_CONTEXT_BYTES = 640 * MIB
 _LARGEST_CONTEXT_BYTES = 1600 * MIB
@@ -29,9 +29,8 @@ def stray_context(frame: Frame) -> Iterator[Finding]:
         is_rank = _rank(process) is not None or (len(others) == 1 and visitors[others[0].index] > 1)
         if _are_stray(process, home, others, is_rank):
             sizes = [use.used_bytes for use in others if use.used_bytes is not None]
-            where = _gpus(use.index for use in others) + (
-                f" ({size(sum(sizes))}{' in all' * (len(sizes) > 1)})" if sizes else ""
-            )
+            where = named_gpus(use.index for use in others)
+            where += f" ({size(sum(sizes))}{' in all' * (len(sizes) > 1)})" if sizes else ""
             message = f"Works on GPU {home.index}, and holds an idle context on {where}."
             yield Finding(
                 "stray-context", process.pid, tuple(use.index for use in others), message, _cure(process, home, is_rank)
@@ -43,7 +42,7 @@ def _rank(process: Process) -> int | None:
 
 
 def _compute(process: Process) -> list[GpuUse]:
-    return [use for use in process.gpus if use.kind != "G"]
+    return [use for use in process.gpus if use.computes]
 
 
 def _home(process: Process, uses: list[GpuUse]) -> GpuUse | None:
@@ -98,7 +97,7 @@ def idle_holder(frame: Frame) -> Iterator[Finding]:
         ):
             indices = tuple(use.index for use in process.gpus)
             idle = duration(frame.time - process.idle_since)
-            message = f"Holds {size(process.used_bytes)} on {_gpus(indices)}, and has run nothing for {idle}."
+            message = f"Holds {size(process.used_bytes)} on {named_gpus(indices)}, and has run nothing for {idle}."
             advice = f"Ask {process.user or 'its owner'} whether it is still needed."
             yield Finding("idle-holder", process.pid, indices, message, advice)
 
@@ -117,8 +116,3 @@ def orphaned_memory(frame: Frame) -> Iterator[Finding]:
                     f"If they are its workers, end them: kill {' '.join(str(each.pid) for each in orphans.survivors)}"
                 )
             yield Finding("orphaned-memory", next(iter(orphans.ended_pids), None), (gpu.index,), f"{message}.", advice)
-
-
-def _gpus(indices: Iterable[int]) -> str:
-    names = [str(index) for index in indices]
-    return f"GPU {names[0]}" if len(names) == 1 else f"GPUs {', '.join(names[:-1])} and {names[-1]}"

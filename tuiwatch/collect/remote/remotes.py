@@ -15,11 +15,9 @@ from dataclasses import dataclass, replace
 from tuiwatch.collect.remote.command import missing_reason, ssh_command, stream_command
 from tuiwatch.collect.remote.connection import Connection
 from tuiwatch.collect.remote.guard import Guard
-from tuiwatch.model.cluster import Cluster, Node
+from tuiwatch.model.cluster import CONNECTING, Cluster, Node
 from tuiwatch.model.frame import Frame
 from tuiwatch.wire.codec import WireError
-
-CONNECTING = "connecting"
 
 _TICK_S = 0.2
 _FIRST_ANSWER_S = 10.0

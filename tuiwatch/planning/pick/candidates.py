@@ -44,7 +44,7 @@ class Candidate:
 
 def assess(frame: Frame, request: Request, allowed: Sequence[Gpu | Instance] | None) -> Iterator[Candidate]:
     """Every whole GPU and every instance. `allowed` holds those of CUDA_VISIBLE_DEVICES, if that is set."""
-    computing = {use.index for process in frame.processes for use in process.gpus if use.kind != "G"}
+    computing = {use.index for process in frame.processes for use in process.gpus if use.computes}
     for gpu in frame.gpus:
         devices: Sequence[Gpu | Instance] = gpu.instances or (gpu,)
         for slot, device in enumerate(devices):

@@ -7,7 +7,6 @@ So there is no file to go stale, to own or to replace with a link, and nothing t
 import errno
 import hashlib
 import os
-import pwd
 import socket
 import time
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ from typing import NamedTuple
 import psutil
 
 from tuiwatch import places
+from tuiwatch.collect import procfs
 
 _PATIENCE_S = 2.0
 
@@ -86,10 +86,8 @@ def _holder(name: str) -> Holder:
             pid, uid = places.peer(link)
         except OSError:
             return Holder()
-    try:
-        return Holder(pid, pwd.getpwuid(uid).pw_name)
-    except KeyError:
-        return Holder(pid, f"user {uid}")
+    name = procfs.user_name(uid)
+    return Holder(pid, f"user {name}" if name.isdecimal() else name)
 
 
 def _ancestors() -> set[int]:

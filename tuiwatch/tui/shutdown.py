@@ -10,7 +10,7 @@ _SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 _GRACE_S = 3.0
 
 
-class Ending:
+class Shutdown:
     def __init__(self) -> None:
         self.status: int | None = None
         """The exit status, once a signal has come."""

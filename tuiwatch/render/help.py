@@ -1,20 +1,10 @@
-"""The pages that open from the overview, each as long as it needs to be."""
+"""The keys: all of them on a page, and the likeliest in a line."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
-from tuiwatch.analysis.findings import Finding
-from tuiwatch.analysis.history import History
-from tuiwatch.model.frame import Frame, Process
-from tuiwatch.render.breakdown import breakdown_pane
-from tuiwatch.render.findings import findings_pane
-from tuiwatch.render.layers import layer_map
-from tuiwatch.render.memory import counters_table, memory_pane
-from tuiwatch.render.processes import budgets, hook_hint, process_facts
-from tuiwatch.render.text import BLANK, Row, row, rule, wrap
+from tuiwatch.render.text import Row, flow, row, rule, wrap
 
-_MIB = row(("MiB", "dim"))
-
-KEYS = (
+_KEYS = (
     ("q, Ctrl-C", "quit; jobs go on"),
     ("?, h", "this help"),
     ("↑ ↓, k j", "move or scroll; also PgUp, PgDn, Home and End"),
@@ -35,7 +25,8 @@ KEYS = (
     (", .", "sort by the previous or next column"),
     ("Space", "pause"),
     ("s", "save a snapshot in the current directory"),
-    ("Ctrl-Z", "suspend the monitor; Ctrl-L redraws it"),
+    ("Ctrl-Z", "suspend the monitor"),
+    ("Ctrl-L", "redraw"),
 )
 _TREE_KEYS = (
     ("→, Enter", "open a range, a layer or a submodule; Enter also closes it"),
@@ -53,8 +44,18 @@ _TIME_KEYS = (
     ("[ ], { }", "a sample back or on; a minute. In a live monitor, these go into its history"),
     ("g, G, 0-9", "the start; the end, or live again; tenths of the way"),
     ("n, N", "the next or previous event; P, O, F: the next peak, OOM, finding"),
-    ("< >, - +", "play slower or faster; zoom the graphs out or in"),
+    ("< >, - +", "play slower or faster; zoom the graphs out or in (= is +)"),
+    ("Space", "play or pause"),
     ("m", "the next node of a recording"),
+)
+_CLUSTER_KEYS = (
+    ("↑ ↓, k j", "move over the hosts and the jobs; also PgUp, PgDn, Home and End"),
+    ("Tab", "jump between the hosts and the jobs"),
+    ("← →", "move over a job's ranks"),
+    ("Enter", "open a host, a job or a rank"),
+    ("Esc", "go back"),
+    ("f, s", "all hosts' findings; save a snapshot of all hosts"),
+    ("Space", "pause"),
 )
 _TERMS = (
     ("Driver", "what nvidia-smi shows: reserved, plus the CUDA context and libraries"),
@@ -66,38 +67,27 @@ _TERMS = (
 )
 
 
-def help_page(width: int) -> list[Row]:
+_SECTIONS = (
+    ("Keys", _KEYS),
+    ("History and replay", _TIME_KEYS),
+    ("In the layer map", _TREE_KEYS),
+    ("After K", _SIGNAL_KEYS),
+    ("Hosts and ranks", _CLUSTER_KEYS),
+    ("Terms", _TERMS),
+)
+
+
+def help_page(width: int, first: str = "Keys") -> list[Row]:
+    """`first` names the section that matters most where the user is."""
     rows = []
-    sections = (
-        ("Keys", KEYS),
-        ("History and replay", _TIME_KEYS),
-        ("Terms", _TERMS),
-        ("In the layer map", _TREE_KEYS),
-        ("After K", _SIGNAL_KEYS),
-    )
-    for title, entries in sections:
+    for title, entries in sorted(_SECTIONS, key=lambda section: section[0] != first):
         rows.append(rule(title, width))
         for name, meaning in entries:
             rows += wrap(meaning, width, lead=(f" {name:11}", "bold cyan"))
     return rows
 
 
-def process_page(
-    frame: Frame, process: Process, history: History, width: int, graph_height: int, found: Sequence[Finding] = ()
-) -> list[Row]:
-    job = process.job
-    rows = [rule(f"PID {process.pid}", width), *process_facts(process, frame.time, width)]
-    rows += findings_pane([each for each in found if each.pid == process.pid], width, with_pid=False)
-    if job is None or not job.devices:
-        rows += memory_pane(process, None, history, width, graph_height) if graph_height else []
-        return rows + (layer_map(job.models, width) if job else [BLANK, *hook_hint(width)])
-    rows += [rule("Allocator", width, _MIB), *counters_table(job, width), *budgets(job, width)]
-    for device in job.devices if graph_height else ():
-        if device.peak_reserved_bytes:
-            rows += breakdown_pane(device, width)
-            rows += memory_pane(process, device, history, width, graph_height)
-    return rows + layer_map(job.models, width)
-
-
-def no_layers_page(width: int) -> list[Row]:
-    return [rule("Layers", width), row(("No model is watched yet.", "dim"))]
+def key_hints(hints: Iterable[str], width: int) -> Row:
+    """As many as fit one line. Each is its keys, then one word."""
+    parts = (hint.rpartition(" ") for hint in hints)
+    return flow([row((key, "bold cyan"), (f" {action}", "dim")) for key, _, action in parts], width)[0]

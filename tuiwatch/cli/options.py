@@ -1,0 +1,42 @@
+"""Options that several commands take, so that they read and behave alike."""
+
+import argparse
+from collections.abc import Sequence
+
+from tuiwatch.cli.values import parse_interval, parse_width
+
+DEFAULT_WIDTH = 80
+
+_FORMS = {"json": "JSON", "markdown": "Markdown", "csv": "CSV"}
+
+
+def add_ascii(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--ascii", action="store_true", help="draw with ASCII only")
+
+
+def add_interval(parser: argparse.ArgumentParser) -> None:
+    purpose = "seconds between samples (default: 1)"
+    parser.add_argument("--interval", metavar="S", type=parse_interval, default=1.0, help=purpose)
+
+
+def add_output(parser: argparse.ArgumentParser, *other_forms: str, width: bool = True) -> None:
+    """Every result can be text or JSON, on stdout or in a file."""
+    group = parser.add_argument_group("output")
+    group.add_argument("-o", "--output", metavar="FILE", help="write FILE, whole or not at all, instead of printing")
+    forms = group.add_mutually_exclusive_group()
+    for name in ("json", *other_forms):
+        forms.add_argument(f"--{name}", action="store_true", help=f"{_FORMS[name]} instead of text")
+    if width:
+        purpose = "columns (default: %(default)s)"
+        group.add_argument("--width", metavar="N", type=parse_width, default=DEFAULT_WIDTH, help=purpose)
+    group.add_argument("--ascii", action="store_true", help="draw with ASCII only")
+
+
+def parse_before_command(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
+    """What follows `--` is another program's, and becomes `command`."""
+    end = words.index("--") if "--" in words else len(words)
+    arguments, strays = parser.parse_known_args(words[:end])
+    if strays:
+        parser.error(f"unrecognized arguments: {' '.join(strays)}. The command goes after --")
+    arguments.command = words[end + 1 :]
+    return arguments

@@ -1,0 +1,43 @@
+"""Several hosts and their jobs, as text and as JSON."""
+
+from tuiwatch.analysis.cluster import survey
+from tuiwatch.model.cluster import Cluster, Node
+from tuiwatch.model.frame import Frame, Host
+from tuiwatch.model.gpu import Driver
+from tuiwatch.render.document import SCHEMA, Document, distributed_document, finding_document, snapshot_document
+from tuiwatch.render.findings import findings_pane
+from tuiwatch.render.hosts import hosts_table
+from tuiwatch.render.jobs import jobs_table
+from tuiwatch.render.snapshot import snapshot_text
+from tuiwatch.render.text import BLANK, clean, plain_text, rule, wrap
+
+
+def cluster_text(nodes: Cluster, width: int = 80, ascii_only: bool = False) -> str:
+    """The hosts and jobs, then each host's own snapshot."""
+    cluster = survey(nodes)
+    rows = [rule("Hosts", width), *hosts_table(nodes, width)]
+    for node in nodes:
+        if node.error and len(node.error) > width // 2:  # its row may have cut it short
+            rows += [BLANK, *wrap(f"{node.target}: {node.error}", width, lead=("! ", ""))]
+    rows += [BLANK, rule("Distributed jobs", width), *jobs_table(cluster.jobs, width)] if cluster.jobs else []
+    rows += [BLANK, *findings_pane(cluster.findings, width)] if cluster.findings else []
+    parts = [plain_text(rows, width, ascii_only)]
+    for node in nodes:
+        if node.frame:
+            heading = plain_text([rule(clean(node.target) + " (old)" * bool(node.error), width)], width, ascii_only)
+            parts.append(heading + snapshot_text(node.frame, width=width, ascii_only=ascii_only))
+    return "\n".join(parts)
+
+
+def cluster_document(nodes: Cluster) -> Document:
+    def host(node: Node) -> Document:
+        empty = snapshot_document(Frame(0, Host(""), Driver())) | {"host": None, "time": None}
+        return {"target": node.target, "error": node.error, **(snapshot_document(node.frame) if node.frame else empty)}
+
+    cluster = survey(nodes)
+    return {
+        "schema": SCHEMA,
+        "hosts": [host(node) for node in nodes],
+        "jobs": [distributed_document(job) for job in cluster.jobs],
+        "findings": [finding_document(finding) for finding in cluster.findings],
+    }
