@@ -13,9 +13,10 @@ __all__ = ["budget", "mark", "peak_bytes", "snapshot", "stage", "step", "watch"]
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'tuiwatch' has no attribute {name!r}")
-    home = "tuiwatch.api" if name == "snapshot" else "tuiwatch.hook.api"
-    value = globals()[name] = getattr(__import__(home, fromlist=[name]), name)
-    return value
+    home = __import__("tuiwatch.api" if name == "snapshot" else "tuiwatch.hook.api", fromlist=[name])
+    # All of them at once, since an old torch.compile finds only what is already here.
+    globals().update({each: getattr(home, each) for each in __all__ if hasattr(home, each)})
+    return globals()[name]
 
 
 def __dir__() -> list[str]:

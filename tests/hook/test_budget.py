@@ -1,4 +1,5 @@
 from support.commands import GIB, MIB, TUIWATCH, snapshot
+from support.versions import needs_torch
 
 
 def test_the_cap_comes_from_cudas_free_memory_and_not_from_nvidia_smi(machine, script):
@@ -28,6 +29,7 @@ def test_the_cap_comes_from_cudas_free_memory_and_not_from_nvidia_smi(machine, s
     assert round(device.cap_bytes / MIB) == 19160 and "lowered to 0.78 of 24564" in device.budget
 
 
+@needs_torch(2, 10)
 def test_run_caps_each_device_as_it_is_first_used_and_no_other(machine, script):
     node = machine()
     node.set("gpu 2", "processes", "4242 C 30000")
@@ -37,7 +39,7 @@ def test_run_caps_each_device_as_it_is_first_used_and_no_other(machine, script):
         try:
             torch.empty(75 * GIB, dtype=torch.uint8, device="cuda:5")
             refused = False
-        except torch.OutOfMemoryError:
+        except torch.cuda.OutOfMemoryError:
             refused = True
         kept = torch.empty(GIB, dtype=torch.uint8, device="cuda:2")
         pause(refused=refused, unused=torch.cuda.get_per_process_memory_fraction(0))
@@ -53,6 +55,38 @@ def test_run_caps_each_device_as_it_is_first_used_and_no_other(machine, script):
         "cuda:5": room,
     }
     assert [use["index"] for use in process["gpus"]] == [2, 5]
+
+
+def test_a_device_gets_its_cap_a_moment_after_its_first_use(machine, script):
+    source = """
+        import torch
+        kept = torch.empty(GIB, dtype=torch.uint8, device="cuda:2")
+        pause()
+        torch.empty(75 * GIB, dtype=torch.uint8, device="cuda:2")
+    """
+    job = script(source, machine().env(cuda=True), launcher=(TUIWATCH, "run", "--reserve", "10GiB"))
+    job.next()
+    assert [each.cap_bytes for each in job.job().devices] == [(81920 - 768 - 414) * MIB - 10 * GIB]
+    job.finish(1)
+    assert "CUDA out of memory" in job.stderr
+
+
+def test_a_fraction_is_the_allocators_own_limit_and_an_oom_is_blamed_on_it(gpu, script):
+    job = script(
+        """
+        import torch, tuiwatch
+        cap = tuiwatch.budget(fraction=0.1).cap_bytes
+        try:
+            torch.empty(cap + 4 * MIB, dtype=torch.uint8, device="cuda")
+        except torch.cuda.OutOfMemoryError:
+            kept = torch.empty(cap - 4 * MIB, dtype=torch.uint8, device="cuda")
+        pause(cap=cap, total=torch.cuda.mem_get_info()[1])
+        """,
+        gpu.env(cuda=True),
+    )
+    own, state = job.next(), job.job()
+    assert own["cap"] == own["total"] // 10 == state.devices[0].cap_bytes
+    assert [event.oom.cause for event in state.events if event.oom] == ["cap"]
 
 
 def test_without_a_gpu_a_budget_says_so(script):

@@ -51,7 +51,7 @@ model.eval(); train(); train(); total = 0
 try:
     while True:
         total += model(batch(100_000)).sum()
-except torch.OutOfMemoryError:
+except torch.cuda.OutOfMemoryError:
     pass
 """)
     assert set(findings()) == {"eval-with-grad", "leak", "oom"}

@@ -7,6 +7,22 @@ from support.commands import snapshot
 from support.jobs import hook_sockets, read_job
 
 
+def test_watching_before_cuda_puts_nothing_on_the_gpu(gpu, script):
+    job = script(
+        """
+        import torch, tuiwatch
+        tuiwatch.watch(model := torch.nn.Linear(2, 2))
+        model(torch.ones(2)), tuiwatch.snapshot(), tuiwatch.peak_bytes()
+        pause()
+        pause(initialised=torch.cuda.is_initialized())
+        """,
+        gpu.env(cuda=True),
+    )
+    job.next()
+    assert [each["gpus"] for each in snapshot(gpu.env(), "--pid", job.pid)["processes"]] == [[]]
+    assert job.next() == {"initialised": False}
+
+
 def test_watching_starts_no_cuda_and_opens_no_context(machine, script):
     node = machine()
     job = script(
@@ -46,8 +62,8 @@ TRAINING = """
 """
 
 
-def test_a_watched_job_has_the_counters_and_output_of_an_unwatched_one(machine, script):
-    env = machine().env(cuda=True)
+def test_a_watched_job_has_the_counters_and_output_of_an_unwatched_one(gpu, script):
+    env = gpu.env(cuda=True)
     watched, bare = script(TRAINING, env), script(TRAINING, env | {"TUIWATCH_DISABLE": "1"})
     for _ in range(6):
         watched.next(), bare.next()
@@ -67,7 +83,7 @@ def test_pickle_deepcopy_script_and_compile_see_an_untouched_model(script):
         tuiwatch.watch(model, optimizer)
         model(torch.ones(4))
         same = before == attributes()
-        torch.__future__.set_swap_module_params_on_conversion(True)
+        getattr(torch.__future__, "set_swap_module_params_on_conversion", bool)(True)
         model.double().float()  # fails if anything refers to a parameter weakly
         graphs = []
         def backend(graph, inputs):
@@ -140,7 +156,7 @@ def test_tensors_that_cannot_be_measured_for_a_moment_leave_the_last_map(script)
     assert job.stderr == ""
 
 
-def test_a_job_out_of_descriptors_is_not_interrupted_and_still_gets_its_peak(machine, script):
+def test_a_job_out_of_descriptors_is_not_interrupted_and_still_gets_its_peak(gpu, script):
     job = script(
         """
         import resource, torch, tuiwatch
@@ -150,13 +166,13 @@ def test_a_job_out_of_descriptors_is_not_interrupted_and_still_gets_its_peak(mac
         watch()
         pause(peak=peak_bytes())
         """,
-        machine().env(cuda=True),
+        gpu.env(cuda=True),
     )
     assert job.next() == {"peak": 1 << 30}
     assert "Too many open files" in job.stderr
 
 
-def test_an_exception_from_the_jobs_signal_handler_reaches_the_job(machine, script):
+def test_an_exception_from_the_jobs_signal_handler_reaches_the_job(gpu, script):
     job = script(
         """
         import signal, torch, tuiwatch
@@ -174,13 +190,13 @@ def test_an_exception_from_the_jobs_signal_handler_reaches_the_job(machine, scri
             except TimeoutError:
                 pass
         """,
-        machine().env(cuda=True),
+        gpu.env(cuda=True),
     )
     job.finish()
     assert job.stderr == ""
 
 
-def test_no_other_thread_ever_reads_a_gradient(machine, script):
+def test_no_other_thread_ever_reads_a_gradient(gpu, script):
     """torch frees a gradient before it clears the pointer, so such a read can corrupt the heap."""
     job = script(
         """
@@ -200,7 +216,7 @@ def test_no_other_thread_ever_reads_a_gradient(machine, script):
         pause()
         pause(readers=list(readers))
         """,
-        machine().env(cuda=True),
+        gpu.env(cuda=True),
     )
     job.next()
     first = job.job()

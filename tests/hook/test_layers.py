@@ -1,6 +1,7 @@
 """Layer maps of the models that people really run, each built by its own library."""
 
 from support.commands import MIB, TUIWATCH
+from support.versions import needs
 
 # `show` waits with one model watched, and says how many parameters torch itself counts.
 SHOW = """
@@ -85,6 +86,7 @@ show(model := nn.ModuleList(block() for _ in range(24)))
     assert sum(len(layer.tensors) for layer in model.layers) == 1000
 
 
+@needs("accelerate", "bitsandbytes", "peft", "transformers")
 def test_hugging_face_models_tied_offloaded_adapted_and_quantized(machine, script):
     job = script(
         SHOW
@@ -132,6 +134,7 @@ for options in ({"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}, {"load_in_
         assert (model.parameters, block.dtypes[0], block.bytes) == (TINY_LLAMA, dtype, size_bytes + 2 * 64 * 4)
 
 
+@needs("deepspeed")
 def test_distributed_wrappers_show_logical_parameters_and_local_bytes(machine, script):
     job = script(
         SHOW
@@ -191,8 +194,8 @@ MEASURED = """
 """
 
 
-def test_activations_are_measured_by_layer_and_compiled_code_says_that_it_hides_them(machine, script):
-    env, launcher = machine().env(cuda=True), (TUIWATCH, "run", "--layers")
+def test_activations_are_measured_by_layer_and_compiled_code_says_that_it_hides_them(gpu, script):
+    env, launcher = gpu.env(cuda=True), (TUIWATCH, "run", "--layers")
     job, compiled = (script(MEASURED, env, launcher=launcher, arguments=more) for more in ([], ["--compile"]))
     model, _, _, values = shown(job)
     assert [layer.kept_bytes for layer in model.layers] == [32 * MIB] * 3
@@ -202,7 +205,7 @@ def test_activations_are_measured_by_layer_and_compiled_code_says_that_it_hides_
     assert "compiled code cannot be seen into" in model.note and model.layers[0].kept_bytes is None
 
 
-def test_blocks_that_are_lists_and_modules_with_both_weights_and_children_are_measured(machine, script):
+def test_blocks_that_are_lists_and_modules_with_both_weights_and_children_are_measured(gpu, script):
     job = script(
         """
         import torch, tuiwatch
@@ -229,7 +232,7 @@ def test_blocks_that_are_lists_and_modules_with_both_weights_and_children_are_me
             model(x).sum().backward()
         pause()
         """,
-        machine().env(cuda=True),
+        gpu.env(cuda=True),
     )
     kept = {name: layer.kept_bytes // MIB for name, layer in shown(job)[1].items()}
     assert kept == {"scaled": 32, "scaled.inner": 32, "blocks.0": 64, "blocks.1": 64}

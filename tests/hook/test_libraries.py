@@ -1,6 +1,7 @@
 """Stages are detected in the ways that people really train."""
 
 from support.commands import TUIWATCH
+from support.versions import TORCH, needs
 
 RUN = (TUIWATCH, "run")
 
@@ -25,7 +26,7 @@ def test_accumulation_checkpointing_amp_and_training_in_eval_mode(machine, scrip
                 return checkpoint(self.third, x, use_reentrant=False)
         model, criterion = Net().cuda().eval(), torch.nn.MSELoss()
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        scaler, x = torch.amp.GradScaler(), torch.zeros(8, 64, device="cuda")
+        scaler, x = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)(), torch.zeros(8, 64, device="cuda")
         for _ in range(3):
             for _ in range(4):
                 with torch.autocast("cuda"):
@@ -81,14 +82,17 @@ COMPILED = """
 """
 
 
-def test_torch_compile_makes_the_same_graphs_and_stages_are_still_seen(machine, script):
-    env = machine().env(cuda=True)
+def test_torch_compile_makes_the_same_graphs_and_stages_are_still_seen(gpu, script):
+    env = gpu.env(cuda=True)
     bare = script(COMPILED, env | {"TUIWATCH_DISABLE": "1"})
     hooked = [script(COMPILED, env, launcher=RUN), script(COMPILED, env, arguments=["--watch"])]
     expected = bare.next()
+    # In 2.2, the compiler takes the hooks off every optimizer.
+    stepping = {"steps": 6, "optimizer": 6} if TORCH >= (2, 3) else {"steps": 0}
     for job in hooked:
         assert job.next() == expected
-        assert counts(job) == {"steps": 6, "forward": 6, "backward": 6, "optimizer": 6, "eval": 1}
+        assert counts(job) == {"forward": 6, "backward": 6, "eval": 1, **stepping}
+        assert [model.name for model in job.job().models] == ["Sequential"]
     expected = bare.next()
     for job in hooked:
         assert job.next() == expected
@@ -96,6 +100,7 @@ def test_torch_compile_makes_the_same_graphs_and_stages_are_still_seen(machine, 
         assert job.stderr.count("\n") == bare.stderr.count("\n"), job.stderr
 
 
+@needs("transformers")
 def test_the_hugging_face_trainer(machine, script):
     job = script(
         """
@@ -122,7 +127,8 @@ def test_the_hugging_face_trainer(machine, script):
     assert state.devices[0].optimizer_bytes >= 2 * state.models[0].bytes
 
 
-def test_lightning(machine, script):
+@needs("lightning")
+def test_lightning(gpu, script):
     job = script(
         """
         import lightning, torch
@@ -143,7 +149,7 @@ def test_lightning(machine, script):
         trainer.fit(model := Net(), loader, loader)
         pause()
         """,
-        machine().env(cuda=True) | {"CUDA_VISIBLE_DEVICES": "0"},
+        gpu.env(cuda=True),
         launcher=RUN,
     )
     job.next()
@@ -151,7 +157,7 @@ def test_lightning(machine, script):
     assert [(model.name, model.parameters) for model in job.job().models] == [("Net", 81)]
 
 
-def test_transforms_losses_and_frozen_helpers_belong_to_the_stage_that_they_serve(machine, script):
+def test_transforms_losses_and_frozen_helpers_belong_to_the_stage_that_they_serve(gpu, script):
     job = script(
         """
         import threading, torch
@@ -187,7 +193,7 @@ def test_transforms_losses_and_frozen_helpers_belong_to_the_stage_that_they_serv
                 pass
         pause()
         """,
-        machine().env(cuda=True),
+        gpu.env(cuda=True),
         launcher=RUN,
     )
     job.next()

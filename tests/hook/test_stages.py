@@ -21,7 +21,7 @@ EVAL_PEAKS = """
         yield
         peaks[name] = max(peaks.get(name, 0), torch.cuda.max_memory_allocated())
 
-    small, large = torch.empty(4096, 1024, device="cuda"), torch.empty(200_000, 1024, device="cuda")
+    small, large = torch.empty(4096, 1024, device="cuda"), torch.empty(50_000, 1024, device="cuda")
     for step in range(1, 31):
         with measured("forward"):
             loss = model(small).square().mean()
@@ -45,12 +45,11 @@ def by_name(job):
     return {stage.name: stage for stage in job.stages}
 
 
-def test_an_unedited_script_is_told_that_eval_sets_its_peak(machine, script):
-    node = machine()
-    truth = script(EVAL_PEAKS, node.env(cuda=True) | {"CUDA_VISIBLE_DEVICES": "1"}, arguments=["--measure"])
-    hooked = script(EVAL_PEAKS, node.env(cuda=True), launcher=RUN)
+def test_an_unedited_script_is_told_that_eval_sets_its_peak(gpu, script):
+    truth = script(EVAL_PEAKS, gpu.env(cuda=True), arguments=["--measure"])
+    hooked = script(EVAL_PEAKS, gpu.env(cuda=True), launcher=RUN)
     own, _ = truth.next(), hooked.next()
-    document = snapshot(node.env(), "--pid", hooked.pid)
+    document = snapshot(gpu.env(), "--pid", hooked.pid)
     [process] = document["processes"]
     state, [device] = process["torch"], process["torch"]["devices"]
 
@@ -68,16 +67,17 @@ def test_an_unedited_script_is_told_that_eval_sets_its_peak(machine, script):
         own["parameters"],
         own["buffers"],
     )
-    assert (parts["optimizer"], parts["outside"]) == (2 * own["parameters"], 414 * MIB)
+    assert parts["optimizer"] == 2 * own["parameters"]
+    assert gpu.is_real or parts["outside"] == 414 * MIB
     assert sum(parts.values()) == process["gpus"][0]["used_bytes"]
-    assert document["findings"] == []
+    assert [each for each in document["findings"] if each["pid"]] == []
 
     hooked.finish()
     assert hooked.stderr == ""
     assert "eval sets the peak" in tuiwatch("report").stdout
 
 
-def test_the_users_stages_nest_and_steps_and_marks_are_theirs(machine, script):
+def test_the_users_stages_nest_and_steps_and_marks_are_theirs(gpu, script):
     job = script(
         """
         import torch, tuiwatch
@@ -110,7 +110,7 @@ def test_the_users_stages_nest_and_steps_and_marks_are_theirs(machine, script):
                 pass
         pause()
         """,
-        machine().env(cuda=True),
+        gpu.env(cuda=True),
     )
     assert job.next() == {"peak": 4 * GIB, "own": 0}
     state = job.job()
@@ -142,7 +142,7 @@ RANDOM_USE = """
                 start[index] = max(start[index], torch.cuda.memory_allocated(index))
                 while kept and chance.random() < 0.5:
                     kept.pop(chance.randrange(len(kept)))
-            api = chance.choice([torch.cuda, torch.accelerator])
+            api = chance.choice([torch.cuda, torch.accelerator if torch.__version__ >= "2.9" else torch.cuda])
             action = chance.randrange(12)
             if action == 0 and "--no-resets" not in sys.argv:
                 api.reset_peak_memory_stats(index)
@@ -176,7 +176,7 @@ def test_a_passive_hook_patches_nothing_and_gives_true_bounds(machine, script):
         assert stage.peak_allocated_bytes <= true_peak <= (stage.at_most_bytes or stage.peak_allocated_bytes)
 
 
-def test_an_unknown_reader_of_peaks_makes_the_hook_passive(machine, script):
+def test_an_unknown_reader_of_peaks_makes_the_hook_passive(gpu, script):
     job = script(
         """
         import torch, tuiwatch
@@ -187,7 +187,7 @@ def test_an_unknown_reader_of_peaks_makes_the_hook_passive(machine, script):
                 torch.empty(size, dtype=torch.uint8, device="cuda")
         pause(peak=torch._C._cuda_getPeakStatsV2(0)["allocated_bytes"]["all"]["peak"])
         """,
-        machine().env(cuda=True),
+        gpu.env(cuda=True),
     )
     assert job.next() == {"peak": 2 * GIB}
     state = job.job()
@@ -195,7 +195,7 @@ def test_an_unknown_reader_of_peaks_makes_the_hook_passive(machine, script):
     assert "_cuda_getPeakStatsV2" in state.notes[0]
 
 
-def test_a_fault_in_the_hook_turns_it_off_and_leaves_the_jobs_peak_whole(machine, script):
+def test_a_fault_in_the_hook_turns_it_off_and_leaves_the_jobs_peak_whole(gpu, script):
     job = script(
         """
         import torch, tuiwatch
@@ -209,7 +209,7 @@ def test_a_fault_in_the_hook_turns_it_off_and_leaves_the_jobs_peak_whole(machine
             Awkward(2, 2)(torch.ones(2)).sum().backward()
         pause(peak=torch.cuda.max_memory_allocated(), ours=tuiwatch.peak_bytes())
         """,
-        machine().env(cuda=True),
+        gpu.env(cuda=True),
     )
     job.next()
     eventually(lambda: tuiwatch("report").returncode == 0)

@@ -1,6 +1,7 @@
 from support.commands import GIB, MIB, snapshot
 from support.models import PLACED_70B
 from support.terminal import Terminal
+from support.versions import needs
 
 
 def test_counters_are_the_allocators_own_and_a_peak_between_samples_is_caught(machine, script):
@@ -13,7 +14,7 @@ def test_counters_are_the_allocators_own_and_a_peak_between_samples_is_caught(ma
         torch.cuda.set_per_process_memory_fraction(0.25, 1)
         try:
             torch.empty(40 * GIB, dtype=torch.uint8, device="cuda:1")
-        except torch.OutOfMemoryError:
+        except torch.cuda.OutOfMemoryError:
             pass
         pause(stats=torch.cuda.memory_stats(1), total=torch.cuda.mem_get_info(1)[1], peak=tuiwatch.peak_bytes())
         """,
@@ -73,6 +74,7 @@ def test_a_job_on_the_cpu_shows_its_layers_and_follows_its_models(script):
     assert (model.bytes, model.layers[0].dtypes) == (92, ("float16",))
 
 
+@needs("accelerate", "transformers")
 def test_a_70b_model_on_six_cards_is_mapped_to_the_byte_and_fits_one_small_screen(machine, script):
     node = machine("rtx3090x6")
     job = script(PLACED_70B + "pause()", node.env(cuda=True))

@@ -102,7 +102,7 @@ if kind == "skips":
     torch.cuda.set_per_process_memory_fraction(1.0)
     try:
         take(20)
-    except torch.OutOfMemoryError:
+    except torch.cuda.OutOfMemoryError:
         train(0.01)
 if kind == "gan":
     train(0.01, 1)

@@ -61,6 +61,8 @@ class stage:
     def __call__(self, function: F) -> F:
         @functools.wraps(function)
         def staged(*args: Any, **kwargs: Any) -> Any:
+            if _compiling():  # an old compiler cannot enter an object that it did not see made
+                return function(*args, **kwargs)
             with self:
                 return function(*args, **kwargs)
 
@@ -132,9 +134,13 @@ def _torch() -> Any:
         return None
 
 
-def _compiling() -> bool:
+def _compiling_if_imported() -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and internals.compiling_test(torch)()
+
+
+# Chosen now if it can be, since an old torch.compile cannot follow the choosing.
+_compiling = internals.compiling_test(sys.modules["torch"]) if "torch" in sys.modules else _compiling_if_imported
 
 
 def _awake() -> runtime.Hook | None:

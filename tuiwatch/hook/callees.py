@@ -14,7 +14,7 @@ class Callee:
     def __init__(self, module: Any) -> None:
         self.module = weakref.ref(module)
         self.key = id(unwrapped(module))
-        self.has_parameters = next(module.parameters(), None) is not None
+        self.has_parameters = not internals.is_compilers_graph(module) and next(module.parameters(), None) is not None
         self.is_graph = internals.is_graph(module)
         self.trains_in_eval_mode = False
         self.assists = False
@@ -38,6 +38,7 @@ class Callees:
             if callee.has_parameters:
                 self._met_a_model = True
                 self._census.found(module)
+            self._met_a_model = self._met_a_model or self._census.roster.has_weights
         if callee.has_parameters:
             return callee
         # torch.compile runs its graphs with gradients off, whatever the stage.

@@ -87,7 +87,7 @@ def notice_building(torch: Any, built: Callable[[Any, Any], None]) -> None:
     compiling, built = internals.compiling_test(torch), internals.never_compiled(torch, built)
 
     def registered(module: Any, _name: str, member: Any) -> None:
-        if not compiling() and member is not None:
+        if not compiling() and member is not None and not internals.is_tracing(torch):
             built(module, member)
 
     internals.skip_frame(torch, registered)

@@ -9,6 +9,8 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
+from tuiwatch.hook import oom_errors
+
 Stats = dict[str, Any]
 
 # What torch.compile, FSDP and activation checkpointing call the module that they wrap.
@@ -72,10 +74,13 @@ class Cuda:
         return bool(self._native._cuda_isCurrentStreamCapturing())
 
     def identity(self, index: int) -> tuple[str | None, int]:
-        """The device's UUID, which torch has since 2.5, and its usable size."""
+        """The device's UUID and its usable size."""
         properties = self._torch.cuda.get_device_properties(index)
-        uuid = getattr(properties, "uuid", None)
-        return None if uuid is None else str(uuid), int(properties.total_memory)
+        if hasattr(properties, "uuid"):  # since 2.5
+            return str(properties.uuid), int(properties.total_memory)
+        from tuiwatch.hook.driver import device_uuid
+
+        return device_uuid(index), int(properties.total_memory)
 
     def free_and_total(self, index: int) -> tuple[int, int]:
         free, total = self._torch.cuda.mem_get_info(index)
@@ -105,10 +110,16 @@ class Cuda:
         settings = applied or os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
         return "expandable_segments:True" in settings.replace(" ", "")
 
-    def observe_ooms(self, observer: Callable[[int, int, int, int], None]) -> None:
+    def observe_ooms(self, observer: Callable[..., object]) -> None:
+        """`observer` is given the device, the request and, if torch tells them, the free bytes."""
         attach = getattr(self._native, "_cuda_attach_out_of_memory_observer", None)
-        if attach and self.backend() == "native":
-            attach(observer)
+        if self.backend() != "native":
+            return
+        # Before 2.4, all devices but the first get an empty observer, which turns their OOMs into another error.
+        if attach and (self._torch.__version__ >= "2.4" or self.device_count() == 1):
+            attach(lambda index, request_bytes, _limit, free_bytes: observer(index, request_bytes, free_bytes))
+        else:
+            oom_errors.observe(self._torch.cuda.OutOfMemoryError, never_compiled(self._torch, observer))
 
     def unknown_peak_functions(self) -> list[str]:
         known = (*_PEAK_READERS, *_PEAK_RESETTERS)
@@ -165,13 +176,17 @@ def never_compiled(torch: Any, function: Callable[..., Any]) -> Callable[..., An
 
 def compiling_test(torch: Any) -> Callable[[], bool]:
     """A function that torch.compile reads as True, and that is False otherwise."""
-    test: Callable[[], bool] | None = getattr(torch.compiler, "is_dynamo_compiling", None)
-    return test or getattr(torch._utils, "is_compiling", bool)
+    test: Callable[[], bool] | None = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", None)
+    return test or getattr(getattr(torch, "_utils", None), "is_compiling", bool)
 
 
 def is_tracing(torch: Any) -> bool:
     """Modules are being called for their graph, and what we did would be recorded in it."""
-    return bool(torch._C._get_tracing_state() or getattr(torch.compiler, "_is_compiling_flag", False))
+    if torch._C._get_tracing_state() or getattr(torch.compiler, "_is_compiling_flag", False):
+        return True
+    # Older releases do not raise that flag while they trace a backward pass.
+    guards = sys.modules.get("torch._guards")
+    return getattr(getattr(guards, "_TLS", None), "tracing_context", None) is not None
 
 
 def is_compiled(module: Any) -> bool:
@@ -181,6 +196,11 @@ def is_compiled(module: Any) -> bool:
 
 def is_graph(module: Any) -> bool:
     return any(kind.__name__ == "GraphModule" for kind in type(module).__mro__)
+
+
+def is_compilers_graph(module: Any) -> bool:
+    """In older releases it holds the model's parameters, and would pass for the model."""
+    return "compile_subgraph_reason" in module.__dict__
 
 
 def only_dispatches(call: Any) -> bool:

@@ -10,7 +10,7 @@ _USUAL_CONTEXT_BYTES = 768 * MIB
 
 
 def examine(request_bytes: int, free_bytes: int, allocator: Allocator, place: Place | None) -> Oom:
-    from tuiwatch.hook.neighbours import holders
+    from tuiwatch.hook.driver import holders
 
     own_bytes, neighbours = holders(allocator.uuid, allocator.reserved_bytes)
     used_bytes = (allocator.total_bytes or 0) - free_bytes

@@ -44,6 +44,11 @@ class Roster:
     def has_named(self) -> bool:
         return bool(self._named)
 
+    @property
+    def has_weights(self) -> bool:
+        modules = (each() for each in (*self._named, *self._built))
+        return any(module is not None and next(module.parameters(), None) is not None for module in modules)
+
     def name(self, model: Any) -> bool:
         return self._named.add(unwrapped(model))
 

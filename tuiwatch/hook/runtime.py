@@ -61,9 +61,7 @@ class Hook:
                 finalizers.Finalize(None, _end_child, exitpriority=0)
 
     def cuda_started(self) -> None:
-        self.state.cuda.observe_ooms(
-            lambda index, size, _limit, free: self.guarded(self._oom, index, size, free) or None
-        )
+        self.state.cuda.observe_ooms(lambda *failure: self.guarded(self._oom, *failure))
         self.state.ledger.prepare()
         self.state.budgets.begin()
         self.wake()
@@ -83,7 +81,7 @@ class Hook:
         self.state.ledger.lock = threading.RLock()
         self._publisher.leave_to_parent()
 
-    def _oom(self, index: int, request_bytes: int, free_bytes: int) -> None:
+    def _oom(self, index: int, request_bytes: int, free_bytes: int | None = None) -> None:
         self.state.out_of_memory(index, request_bytes, free_bytes)
         self._publisher.save_now()
 

@@ -82,7 +82,7 @@ class Stages:
         with self._ledger.lock:
             if not self._own:
                 self._journal.relabel(self._since_wall, detected)
-            self.detected = detected
+            self.detected, self._resumed = detected, self._resumed and self.detected is not None
 
     def enter(self, token: object, name: str, detected: str | None) -> None:
         with self._ledger.lock:

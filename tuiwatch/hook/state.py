@@ -84,7 +84,7 @@ class State:
         )
 
     def read_outside(self) -> None:
-        from tuiwatch.hook.neighbours import holders
+        from tuiwatch.hook.driver import holders
 
         for device in self.devices():
             if (own_bytes := holders(device.uuid, device.reserved_bytes)[0]) is not None:
@@ -94,13 +94,15 @@ class State:
         with self.ledger.lock:
             self.journal.add(Event("mark", time.time(), self.progress.step, self.stages.current, text=text))
 
-    def out_of_memory(self, index: int, request_bytes: int, free_bytes: int) -> None:
+    def out_of_memory(self, index: int, request_bytes: int, free_bytes: int | None) -> None:
         """On the thread that asked for the memory, which in backward is one of autograd's own."""
         self.detector.cut_short()
         self.census.take_if_affordable()
         allocator = next((each for each in self.devices() if each.device == f"cuda:{index}"), None)
         if allocator is None:
             return
+        if free_bytes is None:
+            free_bytes = self.cuda.free_and_total(index)[0]
         place = users_place() or users_place(self.detector.backward_thread)
         facts = oom.examine(request_bytes, free_bytes, allocator, place)
         with self.ledger.lock:

@@ -1,8 +1,9 @@
-"""Who else holds memory on a GPU, asked of NVML at an OOM, as PyTorch itself does for its message."""
+"""The few things that the hook asks the driver itself. None of them creates a context."""
 
 import ctypes
 import os
 from contextlib import suppress
+from itertools import pairwise
 
 from tuiwatch.model.job import Neighbour
 
@@ -14,8 +15,23 @@ class _Entry(ctypes.Structure):
     _fields_ = (("pid", ctypes.c_uint), ("bytes", ctypes.c_ulonglong), ("instances", ctypes.c_uint * 2))
 
 
+def device_uuid(index: int) -> str | None:
+    """Of a CUDA device, once CUDA has started."""
+    device, raw = ctypes.c_int(), ctypes.create_string_buffer(16)
+    try:
+        cuda = ctypes.CDLL("libcuda.so.1")
+        if cuda.cuDeviceGet(ctypes.byref(device), index) or cuda.cuDeviceGetUuid_v2(raw, device):
+            return None
+    except (OSError, AttributeError):
+        return None
+    return "-".join(raw.raw[start:end].hex() for start, end in pairwise((0, 4, 6, 8, 10, 16)))
+
+
 def holders(uuid: str | None, reserved_bytes: int) -> tuple[int | None, tuple[Neighbour, ...]]:
-    """The driver's figure for this process, and the other processes, largest first."""
+    """The driver's figure for this process, and the other processes, largest first.
+
+    NVML is asked at an OOM, as PyTorch itself does for its message.
+    """
     sizes = _sizes(uuid) if uuid else {}
     own_pid: int | None = os.getpid()
     if own_pid not in sizes:
