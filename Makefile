@@ -1,14 +1,25 @@
 PYTHON ?= python3
-BIN := .venv/bin
-READY := .venv/.installed
+VENV ?= .venv
+EXTRAS ?= dev
+BIN := $(VENV)/bin
+READY := $(VENV)/.installed
+PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: run test lint bench screenshots
+.PHONY: run test test-gpu test-old-torch lint bench screenshots
 
 run: $(READY)
 	@$(BIN)/python examples/watch_training.py
 
 test: $(READY)
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+	$(PYTEST) $(TESTS)
+
+test-gpu: $(READY)
+	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("test-gpu needs an NVIDIA GPU that PyTorch can use.")'
+	$(BIN)/pytest --real-gpu -raP
+	PYTHONPATH=tests $(BIN)/python benchmarks/hook_cost.py --real-gpu --only step import
+
+test-old-torch:
+	$(MAKE) test VENV=.venv-old-torch EXTRAS=test-old-torch TESTS='tests/hook tests/hardware'
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -26,6 +37,6 @@ screenshots: $(READY)
 	PYTHONPATH=tests $(BIN)/python screenshots/make_cluster.py
 
 $(READY): pyproject.toml
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -e '.[dev]'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -e '.[$(EXTRAS)]'
 	touch $@

@@ -1,4 +1,4 @@
-"""What the hook costs a job, on the simulator: PYTHONPATH=tests python benchmarks/hook_cost.py
+"""What the hook costs a job, on the simulator or with --real-gpu: PYTHONPATH=tests python benchmarks/hook_cost.py
 
 Hooked and bare runs take turns, and each figure is a median over the pairs, so that a busy machine
 slows both alike. The exit status is 1 if a target is missed.
@@ -18,6 +18,7 @@ from pathlib import Path
 from statistics import median
 
 from gpusim import Machine
+from support.hardware import RealGpu
 from tuiwatch.cli.launching import HookOptions, prepare
 from tuiwatch.collect.hooks import Hooks
 
@@ -169,13 +170,14 @@ def main():
     parser.add_argument("--rounds", type=int, default=300, help="turns that each loop takes")
     parser.add_argument("--imports", type=int, default=5, help="imports to time")
     parser.add_argument("--steps", type=int, default=1_000_000, help="steps over which memory must stay flat")
+    parser.add_argument("--real-gpu", action="store_true", help="use this machine's GPU")
     arguments = parser.parse_args()
     missed = False
     with tempfile.TemporaryDirectory() as scratch:
         os.environ.update(TUIWATCH_DIR=f"{scratch}/sockets", XDG_STATE_HOME=f"{scratch}/state")
         # An installed package has its bytecode.
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-        env = Machine("a800x8", Path(scratch) / "machine").env(cuda=True)
+        env = (RealGpu() if arguments.real_gpu else Machine("a800x8", Path(scratch) / "machine")).env(cuda=True)
         for name in arguments.only:
             met, text = FIGURES[name](env, arguments)
             missed |= not met

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from gpusim import Machine
+from support.hardware import RealGpu
 from support.jobs import Script
 
 settings.register_profile(
@@ -16,6 +17,15 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--real-gpu", action="store_true", help="run the tests that take `gpu`, on this machine's own")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--real-gpu"):
+        items[:] = [item for item in items if "gpu" in item.fixturenames]
 
 
 @pytest.fixture(autouse=True)
@@ -31,6 +41,17 @@ def private_places(tmp_path, monkeypatch):
 def machine(tmp_path):
     """`machine("titanx4")` is a private copy of that simulated machine."""
     return lambda name="a800x8": Machine(name, tmp_path / f"machine-{name}")
+
+
+@pytest.fixture
+def gpu(request, machine):
+    """For a test that holds on any one GPU with 16 GiB free: a simulated one, or with --real-gpu the real one."""
+    if request.config.getoption("--real-gpu"):
+        return RealGpu()
+    simulated = machine()
+    simulated.set("gpu", "count", 1)
+    simulated.is_real = False
+    return simulated
 
 
 @pytest.fixture
