@@ -8,7 +8,8 @@ from support.jobs import hook_sockets
 
 # Forks of one process that has torch, so that each job starts in milliseconds.
 JOBS = """
-    import os, random, signal, torch, tuiwatch
+    import os, random, signal, torch, tuiwatch, warnings
+    warnings.filterwarnings("ignore", "This process .* is multi-threaded")
     chance = random.Random(0)
     pause()
     for _ in range(14):

@@ -104,7 +104,8 @@ def test_a_disk_that_refuses_stops_the_recording_and_not_the_job(machine, tmp_pa
     def small_disk():
         resource.setrlimit(resource.RLIMIT_FSIZE, (200, 200))
 
-    env = machine("busy").env()
+    # Python would leave its bytecode cut short, and fail every later test.
+    env = machine("busy").env() | {"PYTHONDONTWRITEBYTECODE": "1"}
     tuiwatch("snapshot", env=env)  # the simulator makes its own file once
     result = tuiwatch(
         "run", "--record", tmp_path / "r", "sh", "-c", "sleep 1; echo done", env=env, preexec_fn=small_disk

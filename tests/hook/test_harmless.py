@@ -76,6 +76,7 @@ def test_a_watched_job_has_the_counters_and_output_of_an_unwatched_one(gpu, scri
 def test_pickle_deepcopy_script_and_compile_see_an_untouched_model(script):
     job = script("""
         import copy, pickle, torch, tuiwatch, warnings
+        warnings.filterwarnings("ignore", "Guards may run slower")  # on Python 3.13.0
         model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU())
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         attributes = lambda: [repr(vars(each)) for each in [*model.modules(), optimizer]]

@@ -138,7 +138,7 @@ def test_q_works_while_the_driver_hangs_from_the_start(machine):
 
 
 def test_an_error_in_the_source_is_shown_on_a_restored_terminal():
-    with Terminal("-c", FAILING_SOURCE, command=[sys.executable]) as terminal:
+    with Terminal("-c", FAILING_SOURCE, command=[sys.executable], variables={"PYTHON_COLORS": "0"}) as terminal:
         assert terminal.wait_for_exit() == 1
         assert terminal.restored
         assert b"ValueError: the source broke" in terminal.output.rpartition(b"\x1b[?1049l")[2]
