@@ -39,4 +39,5 @@ screenshots: $(READY)
 $(READY): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -e '.[$(EXTRAS)]'
+	$(BIN)/python -m compileall -q tuiwatch
 	touch $@

@@ -23,6 +23,7 @@ BIN = Path(sys.executable).parent
 LIVE = {"tuiwatch": [], "nvitop": ["--interval", "1", "-m", "full"], "gpustat": ["-i", "1", "-cup"]}
 ONCE = {"tuiwatch": ["snapshot"], "nvitop": ["-1"], "gpustat": ["-cup"]}
 SETTLE_S = 4
+TURNS = 15
 
 
 class Watched:
@@ -93,7 +94,7 @@ def populate(stack, machine, count):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=10, help="of each live measurement")
+    parser.add_argument("--seconds", type=float, default=20, help="of each live measurement")
     seconds, figures = parser.parse_args().seconds, {}
     with tempfile.TemporaryDirectory() as scratch:
         machine = Machine("busy", Path(scratch))
@@ -102,7 +103,7 @@ def main():
         with ExitStack() as stack:
             populate(stack, machine, 32)
             for title, measure in (("One snapshot, s", snapshot_s), ("First frame, s", first_frame_s)):
-                turns = [[measure(name, env) for name in LIVE] for _ in range(5)]
+                turns = [[measure(name, env) for name in LIVE] for _ in range(TURNS)]
                 figures[title] = [median(column) for column in zip(*turns, strict=True)]
             columns = zip(*(live(name, env, seconds) for name in LIVE), strict=True)
             figures |= dict(zip(("CPU %, 32 processes", "Terminal bytes a second", "RSS, MiB"), columns, strict=True))

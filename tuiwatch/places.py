@@ -103,7 +103,7 @@ def peer(link: socket.socket) -> tuple[int, int]:
 def _starting_with(prefix: str) -> Iterator[str]:
     parent, start = os.path.split(prefix)
     with suppress(OSError):
-        yield from (os.path.join(parent, name) for name in sorted(os.listdir(parent)) if name.startswith(start))
+        yield from sorted([os.path.join(parent, name) for name in os.listdir(parent) if name.startswith(start)])
 
 
 def _is_own(path: str) -> bool:

@@ -1,15 +1,16 @@
 """The jobs of several hosts, and what is wrong across them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tuiwatch.analysis.findings import Finding, findings
 from tuiwatch.analysis.findings.ranks import KINDS, rank_findings
 from tuiwatch.analysis.jobs import Distributed, distributed_jobs
+from tuiwatch.frozen import frozen
 from tuiwatch.model.cluster import Cluster
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Survey:
     """A cluster with what is derived from it, which a key press need not derive again."""
 

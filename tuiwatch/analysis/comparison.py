@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Literal
 
 from tuiwatch.analysis.jobs import extremes
 from tuiwatch.analysis.summary import Summary
+from tuiwatch.frozen import frozen
 from tuiwatch.model.collectives import Collective
 from tuiwatch.units import MIB, size
 
@@ -14,7 +14,7 @@ Log = Sequence[Collective]
 _THROUGHPUT = re.compile(r"samples?[ _]?(/|per[ _]?)s(ec(ond)?)?|throughput", re.IGNORECASE)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Figure:
     name: str
     values: tuple[float | None, ...]

@@ -1,5 +1,7 @@
 """Sums up a stretch of frames as they pass."""
 
+from dataclasses import replace
+
 from tuiwatch.analysis.findings import findings
 from tuiwatch.model.frame import Frame, Process
 from tuiwatch.model.recording import DeviceDigest, Digest, GpuDigest, Moment, ProcessDigest
@@ -19,6 +21,7 @@ class Digester:
         self._start: float | None = None
         self._gpus: dict[int, GpuDigest] = {}
         self._processes: dict[tuple[int, float | None], ProcessDigest] = {}
+        self._latest: dict[tuple[int, float | None], tuple[float, Process]] = {}
         self._moments: list[Moment] = []
         self._event_times: dict[int, float] = {}
         self._findings: set[tuple[str, int | None, tuple[int, ...]]] = set()
@@ -35,9 +38,10 @@ class Digester:
         """The stretch since the last call; None if it has no frame."""
         if self._last is None or self._start is None:
             return None
-        parts = tuple(self._gpus.values()), tuple(self._processes.values()), tuple(self._moments)
+        processes = tuple(replace(each, last_seen=self._latest[key][0]) for key, each in self._processes.items())
+        parts = tuple(self._gpus.values()), processes, tuple(self._moments)
         digest = Digest(self._start, self._last.time, *parts, self._last.metrics)
-        self._start, self._gpus, self._processes, self._moments = None, {}, {}, []
+        self._start, self._gpus, self._processes, self._latest, self._moments = None, {}, {}, {}, []
         return digest
 
     def _add_gpus(self, frame: Frame, step_s: float) -> None:
@@ -59,6 +63,9 @@ class Digester:
 
     def _add_process(self, process: Process, now: float) -> None:
         key = process.pid, process.started
+        earlier, self._latest[key] = self._latest.get(key), (now, process)
+        if earlier and earlier[1].job is process.job and earlier[1].gpus == process.gpus:
+            return
         old = self._processes.get(key) or ProcessDigest(*key, now)
         devices = {each.device: each for each in old.devices}
         for device in process.job.devices if process.job else ():

@@ -1,12 +1,12 @@
 """Relatives in the order of a tree, with identical workers folded."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
 
+from tuiwatch.frozen import frozen
 from tuiwatch.model.inspection import Family, Relative
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Branch:
     members: tuple[Relative, ...]
     lasts: tuple[bool, ...]

@@ -3,10 +3,13 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from tuiwatch.model.frame import Frame, Process
-from tuiwatch.model.recording import Digest
+from tuiwatch.model.job import Job
+
+if TYPE_CHECKING:  # a snapshot needs no recordings
+    from tuiwatch.model.recording import Digest
 
 T = TypeVar("T")
 _Key = tuple[int, float | None, str | None]
@@ -48,17 +51,22 @@ class History:
             self._gpus.setdefault(gpu.index, deque(maxlen=LENGTH)).append(GpuPoint(frame.time, *readings))
         memory = {}
         for process in frame.processes:
-            ending = process.job.ending if process.job else None
-            for device, point in _points(process, min(frame.time, ending.time) if ending else frame.time):
+            if process.job is None:
+                key: _Key = (process.pid, process.started, None)
+                series = memory[key] = self._memory.get(key) or deque(maxlen=_LENGTH_WITHOUT_HOOK)
+                series.append(_whole_process(process, frame.time))
+                continue
+            ending = process.job.ending
+            for device, point in _points(process, process.job, min(frame.time, ending.time) if ending else frame.time):
                 key = (process.pid, process.started, device)
-                series = memory[key] = self._memory.get(key) or _backlog(process, device, point.time)
+                series = memory[key] = self._memory.get(key) or _backlog(process.job, device, point.time)
                 # An ended job's graph stands still.
                 if not (ending and series and series[-1].time >= point.time):
                     series.append(point)
         self._memory = memory
 
     @classmethod
-    def coarse(cls, digests: Iterable[Digest], column_s: int) -> "History":
+    def coarse(cls, digests: Iterable["Digest"], column_s: int) -> "History":
         """A point for each `column_s`, with the highest of all that falls in it."""
         history = cls()
 
@@ -101,17 +109,18 @@ def _newest(series: deque[T] | None, count: int) -> list[T]:
     return list(islice(reversed(series or ()), max(0, count)))[::-1]
 
 
-def _points(process: Process, now: float) -> Iterator[tuple[str | None, MemoryPoint]]:
-    if process.job and process.job.devices:
-        for device in process.job.devices:
-            high = max(device.allocated_bytes, device.recent_peak_bytes or 0)
-            yield device.device, MemoryPoint(now, high, device.reserved_bytes, device.driver_bytes)
-    else:
-        yield None, MemoryPoint(now, None, None, process.used_bytes if process.gpus else process.rss_bytes)
+def _points(process: Process, job: Job, now: float) -> Iterator[tuple[str | None, MemoryPoint]]:
+    for device in job.devices:
+        high = max(device.allocated_bytes, device.recent_peak_bytes or 0)
+        yield device.device, MemoryPoint(now, high, device.reserved_bytes, device.driver_bytes)
+    if not job.devices:
+        yield None, _whole_process(process, now)
 
 
-def _backlog(process: Process, device: str | None, now: float) -> deque[MemoryPoint]:
-    if not process.job:
-        return deque(maxlen=_LENGTH_WITHOUT_HOOK)
-    earlier = (each for each in process.job.trail if each.device == device and each.time < now)
+def _whole_process(process: Process, now: float) -> MemoryPoint:
+    return MemoryPoint(now, None, None, process.used_bytes if process.gpus else process.rss_bytes)
+
+
+def _backlog(job: Job, device: str | None, now: float) -> deque[MemoryPoint]:
+    earlier = (each for each in job.trail if each.device == device and each.time < now)
     return deque((MemoryPoint(each.time, each.allocated_bytes, each.reserved_bytes, None) for each in earlier), LENGTH)

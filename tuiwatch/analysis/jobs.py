@@ -1,9 +1,9 @@
 """Gathers the ranks of each distributed job, over one host or many."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import NamedTuple
 
+from tuiwatch.frozen import frozen
 from tuiwatch.model.cluster import Cluster, Node
 from tuiwatch.model.frame import Frame, Process
 
@@ -22,7 +22,7 @@ class Member(NamedTuple):
         return sum(device.reserved_bytes for device in job.devices)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Distributed:
     key: tuple[str, ...]
     world_size: int

@@ -1,12 +1,13 @@
 """The part of a frame that the user asked to see."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from tuiwatch.frozen import frozen
 from tuiwatch.model.frame import Frame, Process
 from tuiwatch.model.job import Job
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Selection:
     """An empty set selects everything. A process must meet every set that is given."""
 

@@ -1,11 +1,12 @@
 """One run, summed up over its ranks. It does not matter where they were read from."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal
 
 from tuiwatch.analysis.findings import Finding, findings
 from tuiwatch.analysis.ooms import oom_events, outcome
+from tuiwatch.frozen import frozen
 from tuiwatch.model.frame import Frame, Host, Process
 from tuiwatch.model.gpu import Driver
 from tuiwatch.model.job import Job
@@ -13,7 +14,7 @@ from tuiwatch.model.job import Job
 State = Literal["running", "ended", "failed", "killed", "unknown"]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Rank:
     job: Job
     state: State
@@ -44,7 +45,7 @@ class Rank:
         return Frame(job.time, Host(job.host), Driver(), processes=(process,))
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Summary:
     ranks: tuple[Rank, ...]
     metrics: Mapping[str, float] = field(default_factory=dict)

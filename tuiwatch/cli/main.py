@@ -6,6 +6,7 @@ another program's arguments also has `parse(parser, words)`.
 """
 
 import argparse
+import gc
 import os
 import signal
 import sys
@@ -30,9 +31,12 @@ COMMANDS = {
     "export": "serve Prometheus metrics",
 }
 _HIDDEN = ("stream",)
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    # Most objects come from imports and never die, so collecting often, or at the end, only takes time.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except UserError as error:
@@ -46,6 +50,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    finally:
+        gc.freeze()
 
 
 def _dispatch(words: list[str]) -> int:

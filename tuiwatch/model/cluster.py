@@ -1,14 +1,13 @@
 """Several hosts at one moment."""
 
-from dataclasses import dataclass
-
+from tuiwatch.frozen import frozen
 from tuiwatch.model.frame import Frame
 
 CONNECTING = "connecting"
 """A node's error until its first answer or failure."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Node:
     target: str
     """As the user named it."""

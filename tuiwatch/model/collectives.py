@@ -1,9 +1,9 @@
 """The tables that nccl-tests prints. Bandwidths are in GB/s, of 10⁹ bytes."""
 
-from dataclasses import dataclass
+from tuiwatch.frozen import frozen
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Timing:
     time_us: float
     algbw: float
@@ -12,7 +12,7 @@ class Timing:
     """The count of wrong values, or in older versions the largest error. None if unchecked."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class SizeRow:
     size_bytes: int
     dtype: str
@@ -21,7 +21,7 @@ class SizeRow:
     """None if the log stops before it."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Collective:
     rows: tuple[SizeRow, ...]
     name: str | None = None

@@ -1,13 +1,14 @@
 """What `tuiwatch fit` finds."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal
 
+from tuiwatch.frozen import frozen
 from tuiwatch.model.job import Stage
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Config:
     values: Mapping[str, str]
     name: str | None = None
@@ -16,13 +17,13 @@ class Config:
         return self.name or " ".join(f"{key}={value}" for key, value in self.values.items()) or "the command"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Card:
     name: str
     total_bytes: int
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Verdict:
     fits: bool | None
     """None if the trial cannot tell."""
@@ -32,7 +33,7 @@ class Verdict:
     """It was settled by a run under this card's cap."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Trial:
     """One run of one configuration. The figures are those of its worst rank and device."""
 
@@ -60,7 +61,7 @@ class Trial:
     verdicts: Mapping[str, Verdict] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Search:
     """The largest value of `key` that fits one card, with the other values as in `config`."""
 
@@ -72,7 +73,7 @@ class Search:
     """Why a larger value might fit too."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Fit:
     cards: tuple[Card, ...]
     trials: tuple[Trial, ...]

@@ -1,13 +1,14 @@
 """One machine at one moment."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from tuiwatch.frozen import frozen
 from tuiwatch.model.gpu import Driver, Gpu
 from tuiwatch.model.job import Group, Job
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class GpuUse:
     """What one process holds on one GPU."""
 
@@ -22,7 +23,7 @@ class GpuUse:
         return self.kind != "G"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Owner:
     """What a process runs under."""
 
@@ -33,7 +34,7 @@ class Owner:
     runtime: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Process:
     pid: int
     user: str | None = None
@@ -63,6 +64,8 @@ class Process:
 
     @property
     def used_bytes(self) -> int | None:
+        if len(self.gpus) == 1:
+            return self.gpus[0].used_bytes
         sizes = [use.used_bytes for use in self.gpus if use.used_bytes is not None]
         return sum(sizes) if sizes else None
 
@@ -75,7 +78,7 @@ class Process:
         return sorted(indices)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Host:
     name: str
     cpu_percent: float | None = None
@@ -83,7 +86,7 @@ class Host:
     ram_used_bytes: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Frame:
     time: float
     host: Host

@@ -1,12 +1,13 @@
 """The driver's view of a GPU."""
 
-from dataclasses import dataclass
 from typing import Literal
+
+from tuiwatch.frozen import frozen
 
 GpuState = Literal["ok", "stale", "lost", "error"]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Driver:
     version: str | None = None
     cuda: str | None = None
@@ -14,7 +15,7 @@ class Driver:
     """Why there are no GPUs to show, and what to do about it."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Instance:
     """One MIG instance."""
 
@@ -24,7 +25,7 @@ class Instance:
     memory_used_bytes: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class GpuDetails:
     """Readings that are taken only while someone looks at them."""
 
@@ -47,19 +48,19 @@ class GpuDetails:
     nvlink_rx_bytes_per_s: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Xid:
     code: int
     time: float
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Survivor:
     pid: int
     name: str = ""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Orphans:
     """Memory that outlives its process, because a child still has the device open."""
 
@@ -68,7 +69,7 @@ class Orphans:
     survivors: tuple[Survivor, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Gpu:
     index: int
     uuid: str | None = None

@@ -1,8 +1,8 @@
 """What is read about processes, or done to them, on request. None of it is ever part of a frame."""
 
-from dataclasses import dataclass
 from typing import Literal
 
+from tuiwatch.frozen import frozen
 from tuiwatch.model.frame import Process
 
 Signal = Literal["INT", "TERM", "KILL"]
@@ -13,7 +13,7 @@ class RefusedError(Exception):
     """Its text says why, to the user."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Identity:
     """Unlike a PID alone, it never comes to mean another process."""
 
@@ -21,7 +21,7 @@ class Identity:
     started: float
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Relative:
     pid: int
     parent: int
@@ -30,12 +30,12 @@ class Relative:
     rss_bytes: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Family:
     relatives: tuple[Relative, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Environment:
     variables: tuple[tuple[str, str], ...]
     """Names and values, with secrets already masked."""

@@ -1,12 +1,12 @@
 """PyTorch's view of a job, as its hook reports it."""
 
-from dataclasses import dataclass
 from typing import Literal
 
+from tuiwatch.frozen import frozen
 from tuiwatch.model.layers import Model
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Growth:
     """Memory that rises steadily and is never given back."""
 
@@ -16,7 +16,7 @@ class Growth:
     """`step`, or `call` for a loop that calls the model and never steps."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Allocator:
     """PyTorch's caching allocator on one device. Its peaks are the job's lifetime peaks."""
 
@@ -55,7 +55,7 @@ class Allocator:
         return self.reserved_bytes - self.allocated_bytes
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Stage:
     """One stage on one device. A job on no GPU has rows for `cpu`, with no peak."""
 
@@ -73,7 +73,7 @@ class Stage:
         return self.peak_allocated_bytes is not None and self.at_most_bytes is None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Place:
     """A line of the job's code."""
 
@@ -83,14 +83,14 @@ class Place:
     code: str = ""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Neighbour:
     pid: int
     used_bytes: int | None = None
     name: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Oom:
     """The state of one device when a request failed."""
 
@@ -102,7 +102,7 @@ class Oom:
     place: Place | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Event:
     kind: str
     """`peak`, `mark` or `oom`."""
@@ -115,7 +115,7 @@ class Event:
     oom: Oom | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Reading:
     """One device's counters at a moment before the viewer attached."""
 
@@ -125,7 +125,7 @@ class Reading:
     reserved_bytes: int
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Pace:
     """Rates leave out the first steps, which warm up."""
 
@@ -135,7 +135,7 @@ class Pace:
     tokens_per_s: float | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Stall:
     since: float
     place: Place | None = None
@@ -143,7 +143,7 @@ class Stall:
     innermost: Place | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class EvalWithGrad:
     model: str
     kept_bytes: int | None = None
@@ -152,7 +152,7 @@ class EvalWithGrad:
     device: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Ending:
     time: float
     error: str | None = None
@@ -165,7 +165,7 @@ class Ending:
         return "killed" if self.killed else "failed" if self.error else "ended"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class TrialReadings:
     """What only a trial of `tuiwatch fit` measures."""
 
@@ -177,7 +177,7 @@ class TrialReadings:
     idle_optimizers: int = 0
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Group:
     """What the ranks of one distributed job have in common."""
 
@@ -187,7 +187,7 @@ class Group:
     """The key may then be another job's too, on another host."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Job:
     pid: int
     """As the job sees it, which in a container is not the host's."""

@@ -1,10 +1,12 @@
 """A model's layer map."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
+
+from tuiwatch.frozen import frozen
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Tensor:
     name: str
     """Within its layer."""
@@ -24,7 +26,7 @@ class Tensor:
     """The full name of the tensor under which this one is counted."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Layer:
     """A repeated block, or a module with tensors that lies outside every such block."""
 
@@ -55,7 +57,7 @@ class Layer:
         return sum(self.devices.values())
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Model:
     name: str
     layers: tuple[Layer, ...] = ()

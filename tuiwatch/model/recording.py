@@ -1,10 +1,12 @@
 """What a recording says about itself, and about each stretch of its frames."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
+
+from tuiwatch.frozen import frozen
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Header:
     host: str
     command: tuple[str, ...] = ()
@@ -13,7 +15,7 @@ class Header:
     """Shown wherever the recording is, such as that it was made on a simulator."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class GpuDigest:
     index: int
     most_utilization_percent: int | None = None
@@ -25,7 +27,7 @@ class GpuDigest:
     """While a process was on it."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class DeviceDigest:
     device: str
     most_allocated_bytes: int = 0
@@ -33,7 +35,7 @@ class DeviceDigest:
     most_driver_bytes: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ProcessDigest:
     pid: int
     started: float | None
@@ -45,7 +47,7 @@ class ProcessDigest:
     devices: tuple[DeviceDigest, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Moment:
     """The first frame that shows a new peak, an OOM, a mark or a finding."""
 
@@ -56,7 +58,7 @@ class Moment:
     """The finding's own kind."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Digest:
     """The highs and totals of about a minute, so that a long recording need not be read whole."""
 

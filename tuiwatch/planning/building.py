@@ -3,9 +3,9 @@
 import os
 import runpy
 import sys
-from dataclasses import dataclass
 from typing import Any
 
+from tuiwatch.frozen import frozen
 from tuiwatch.planning import internals
 from tuiwatch.planning.config import Config, read_config
 from tuiwatch.planning.errors import PlanError, blamed, require
@@ -24,7 +24,7 @@ _HEADS = (
 _KERNEL_KEYS = ("attn_implementation", "experts_implementation")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Built:
     module: Any
     example: Any = None

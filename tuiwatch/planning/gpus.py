@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from tuiwatch.frozen import frozen
 from tuiwatch.model.gpu import Gpu, Instance
 from tuiwatch.units import MIB, parse_size
 
@@ -14,7 +14,7 @@ _MOST_GPUS = 1024
 _REPEAT = re.compile(r"(?:(\d{1,9})\s*[x×*])?(.*)", re.IGNORECASE | re.DOTALL)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Room:
     """One GPU."""
 

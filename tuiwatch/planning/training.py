@@ -1,10 +1,10 @@
 """Estimates each stage's peak by training on fake tensors."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from tuiwatch.frozen import frozen
 from tuiwatch.planning import internals
 from tuiwatch.planning.batches import loss_of, make_batch
 from tuiwatch.planning.building import Built
@@ -18,7 +18,7 @@ from tuiwatch.planning.structure import blocks, replace_tensors
 _STEPS = 2
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Estimate:
     peak_bytes: dict[str, int]
     """By stage."""

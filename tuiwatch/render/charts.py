@@ -1,12 +1,10 @@
 """Bars, sparklines and graphs."""
 
 from collections.abc import Iterable, Sequence
-from itertools import groupby
 
-from tuiwatch.render.text import Row, Span
+from tuiwatch.render.text import Row, Span, joined_runs
 
 _EIGHTHS = " ▁▂▃▄▅▆▇█"
-_EMPTY: Span = (" ", "")
 
 
 def load_style(fraction: float) -> str:
@@ -39,21 +37,24 @@ class Plot:
 
     def __init__(self, width: int, height: int, top: float) -> None:
         self.width, self.height, self.top = max(1, width), max(1, height), max(1.0, top)
-        self._cells = [[_EMPTY] * self.width for _ in range(self.height)]
+        self._glyphs = [[" "] * self.width for _ in range(self.height)]
+        self._styles = [[""] * self.width for _ in range(self.height)]
 
     def level(self, value: float) -> int:
         """The row, from the bottom, in which `value` ends."""
         return max(0, (self._eighths(value) - 1) // 8)
 
     def levels(self, values: Iterable[float | None]) -> list[int | None]:
-        return [None if value is None else self.level(value) for value in values]
+        series = list(values)
+        known = {value: None if value is None else self.level(value) for value in set(series)}
+        return [known[value] for value in series]
 
     def column(self, x: int, value: float, style: str) -> None:
         whole, part = divmod(self._eighths(value), 8)
         for y in range(whole):
-            self._cells[y][x] = ("█", style)
+            self._glyphs[y][x], self._styles[y][x] = "█", style
         if part:
-            self._cells[whole][x] = (_EIGHTHS[part], style)
+            self.put(x, whole, (_EIGHTHS[part], style))
 
     def line(self, levels: Sequence[int | None], style: str, stroke: str = "─") -> None:
         """A line through these rows, which ends at the right edge. Only a solid one joins its steps."""
@@ -70,7 +71,7 @@ class Plot:
 
     def put(self, x: int, y: int, mark: Span) -> None:
         if 0 <= x < self.width and 0 <= y < self.height:
-            self._cells[y][x] = mark
+            self._glyphs[y][x], self._styles[y][x] = mark
 
     def write(self, x: int, y: int, text: str, style: str) -> None:
         """`text` must hold only characters of one cell."""
@@ -78,14 +79,10 @@ class Plot:
             self.put(x + offset, y, (char, style))
 
     def rows(self) -> list[Row]:
-        return [_runs(marks) for marks in reversed(self._cells)]
+        return [joined_runs("".join(self._glyphs[y]), self._styles[y]) for y in reversed(range(self.height))]
 
     def _eighths(self, value: float) -> int:
         return 0 if value <= 0 else min(self.height * 8, max(1, round(value / self.top * self.height * 8)))
-
-
-def _runs(marks: list[Span]) -> Row:
-    return tuple(("".join([char for char, _ in run]), style) for style, run in groupby(marks, lambda mark: mark[1]))
 
 
 AXIS_WIDTH = 6

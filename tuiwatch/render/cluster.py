@@ -1,9 +1,8 @@
 """The screen of hosts and their jobs."""
 
-from dataclasses import dataclass
-
 from tuiwatch.analysis.cluster import Survey
 from tuiwatch.analysis.jobs import Distributed
+from tuiwatch.frozen import frozen
 from tuiwatch.render.findings import findings_foot, findings_page
 from tuiwatch.render.help import help_page, key_hints
 from tuiwatch.render.hosts import error_style, hosts_table
@@ -13,7 +12,7 @@ from tuiwatch.render.text import BLANK, Row, clean, crop_start, exactly, row, ru
 from tuiwatch.render.words import plural
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ClusterView:
     cursor: int = 0
     """Over the hosts, then the jobs."""

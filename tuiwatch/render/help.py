@@ -1,6 +1,6 @@
 """The keys: all of them on a page, and the likeliest in a line."""
 
-from collections.abc import Iterable
+from functools import lru_cache
 
 from tuiwatch.render.text import Row, flow, row, rule, wrap
 
@@ -87,7 +87,8 @@ def help_page(width: int, first: str = "Keys") -> list[Row]:
     return rows
 
 
-def key_hints(hints: Iterable[str], width: int) -> Row:
+@lru_cache(maxsize=16)
+def key_hints(hints: tuple[str, ...], width: int) -> Row:
     """As many as fit one line. Each is its keys, then one word."""
     parts = (hint.rpartition(" ") for hint in hints)
     return flow([row((key, "bold cyan"), (f" {action}", "dim")) for key, _, action in parts], width)[0]

@@ -4,11 +4,12 @@ import math
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal, NamedTuple, get_args
 
 from tuiwatch.analysis.breakdown import breakdown
 from tuiwatch.analysis.findings import findings
+from tuiwatch.frozen import frozen
 from tuiwatch.model.frame import Frame, Process
 from tuiwatch.model.gpu import Gpu, GpuState
 from tuiwatch.model.job import Job
@@ -70,7 +71,7 @@ class MetricFamily(NamedTuple):
     series: Mapping[tuple[str, ...], float]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class OomTally:
     """OOMs by GPU. A fatal one ends its job, and the job's own counter with it, before any scrape."""
 

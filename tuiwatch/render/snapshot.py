@@ -5,14 +5,13 @@ from tuiwatch.analysis.findings import findings
 from tuiwatch.analysis.history import History
 from tuiwatch.analysis.jobs import alone, distributed_jobs
 from tuiwatch.analysis.users import user_totals
-from tuiwatch.model.frame import Frame
+from tuiwatch.model.frame import Frame, Process
+from tuiwatch.model.job import Job
 from tuiwatch.render.findings import findings_pane
 from tuiwatch.render.gpu_details import details_table, gpu_facts
 from tuiwatch.render.gpus import gpu_table
 from tuiwatch.render.jobs import jobs_table
 from tuiwatch.render.notices import driver_notice, notices
-from tuiwatch.render.peaks import peaks_page
-from tuiwatch.render.process_page import process_page
 from tuiwatch.render.processes import listed, process_facts, process_table
 from tuiwatch.render.text import BLANK, IN_MIB, Row, clean, flow, plain_text, row, rule, wrap
 from tuiwatch.render.title import driver_facts, host_facts
@@ -42,12 +41,19 @@ def snapshot_text(frame: Frame, history: History | None = None, width: int = 80,
         rows += [BLANK, *said]
     for process in processes:
         if process.job:
-            rows += [BLANK, *process_page(frame, process, history, width, _GRAPH_HEIGHT if process.job.devices else 0)]
-            if process.job.events or process.job.stages:
-                rows += [BLANK, *peaks_page(process.job, width, _MOST_EVENTS, _MOST_OOMS)]
+            rows += _hooked(frame, process, process.job, history, width)
         elif process.hook_error or process.owner or len(process.gpus) > 1:
             rows += [BLANK, rule(f"PID {process.pid}", width), *process_facts(process, frame.time, width)]
     return plain_text(rows, width, ascii_only)
+
+
+def _hooked(frame: Frame, process: Process, job: Job, history: History, width: int) -> list[Row]:
+    # Loaded only now, which a snapshot with no hooked job is the quicker for.
+    from tuiwatch.render.peaks import peaks_page
+    from tuiwatch.render.process_page import process_page
+
+    rows = [BLANK, *process_page(frame, process, history, width, _GRAPH_HEIGHT if job.devices else 0)]
+    return [*rows, BLANK, *peaks_page(job, width, _MOST_EVENTS, _MOST_OOMS)] if job.events or job.stages else rows
 
 
 def _gpus(frame: Frame, width: int) -> list[Row]:

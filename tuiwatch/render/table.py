@@ -1,16 +1,16 @@
 """Tables that give up their least needed columns as the width shrinks."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from tuiwatch.frozen import frozen
 from tuiwatch.render.text import Row, Span, cells, crop, crop_start, fit
 
 T = TypeVar("T")
 Cell = str | Span
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Column(Generic[T]):
     title: str
     cell: Callable[[T], Cell] | None = None
@@ -37,7 +37,7 @@ class Layout(Generic[T]):
         self._columns, self._items = columns, items
         self._texts = [[_span(column.cell(item)) for item in items] if column.cell else [] for column in columns]
         wanted = [
-            min(column.most, max([len(column.title), column.room, *(cells(text) for text, _ in own)]))
+            min(column.most, max(len(column.title), column.room, *map(cells, {text for text, _ in own})))
             if column.cell
             else column.most
             for column, own in zip(columns, self._texts, strict=True)

@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections.abc import Iterable, Sequence
-from itertools import zip_longest
+from itertools import groupby, zip_longest
 
 Span = tuple[str, str]
 """Text, and a style: words from bold, dim, reverse, underline and the ANSI colours."""
@@ -46,6 +46,11 @@ def cells(text: str) -> int:
     return cell_len(text)
 
 
+def is_narrow(text: str) -> bool:
+    """No character is wide, or combines with another."""
+    return text.isascii() or _NARROW.issuperset(text) or all(cells(char) == 1 for char in set(text))
+
+
 def crop(text: str, width: int) -> str:
     """At most `width` cells, ending in an ellipsis if anything was cut."""
     if cells(text) <= width:
@@ -68,7 +73,17 @@ def _head(text: str, width: int) -> str:
 
 
 def row(*parts: str | Span) -> Row:
-    return tuple((part, "") if isinstance(part, str) else part for part in parts)
+    return tuple([(part, "") if isinstance(part, str) else part for part in parts])
+
+
+def joined_runs(text: str, styles: Sequence[str]) -> Row:
+    """From a style for each character."""
+    spans, start = [], 0
+    for style, run in groupby(styles):
+        end = start + len(list(run))
+        spans.append((text[start:end], style))
+        start = end
+    return tuple(spans)
 
 
 def row_width(spans: Row) -> int:
@@ -140,11 +155,14 @@ def wrap(text: str, width: int, style: str = "", lead: Span = ("", "")) -> list[
 def flow(items: Iterable[Row], width: int, gap: str = "  ") -> list[Row]:
     """As many items on each row as fit."""
     rows: list[Row] = []
+    used = 0
     for item in items:
-        if rows and row_width(rows[-1]) + len(gap) + row_width(item) <= width:
+        own = row_width(item)
+        if rows and (used := used + len(gap) + own) <= width:
             rows[-1] += ((gap, ""), *item)
         else:
             rows.append(item)
+            used = own
     return rows
 
 

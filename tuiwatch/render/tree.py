@@ -1,10 +1,10 @@
 """The layers page: the map as a tree with a cursor. Only the rows on the screen are formatted."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from tuiwatch.analysis.remembering import remembered
 from tuiwatch.analysis.tree import Line, Node, forest, lines, place_of
+from tuiwatch.frozen import frozen
 from tuiwatch.model.layers import Model
 from tuiwatch.render.layer_columns import dtype_text, exact_mib, layer_layout, shape_text, split_text
 from tuiwatch.render.layers import model_foot, model_title
@@ -16,7 +16,7 @@ from tuiwatch.units import size
 _HEAD_ROWS = 2
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class _Section:
     """A model's part of the page."""
 

@@ -1,10 +1,10 @@
 """What the person at the screen has chosen to look at."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Literal
 
 from tuiwatch.analysis.tree import Key
+from tuiwatch.frozen import frozen
 from tuiwatch.model.frame import Frame, Process
 from tuiwatch.model.gpu import Gpu
 from tuiwatch.model.inspection import Environment, Family, Signal
@@ -17,13 +17,13 @@ Reading = Family | Environment | str | None
 """What was read for the open page, or why nothing was; None while it is being read."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Target:
     process: Process
     refusal: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Request:
     """A signal that awaits its confirmation, or that is `done`."""
 
@@ -33,7 +33,7 @@ class Request:
     scroll: int = 0
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class TreeView:
     cursor: Key = ()
     opened: frozenset[Key] = frozenset()
@@ -43,7 +43,7 @@ class TreeView:
     """What clearing the filter goes back to."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class View:
     page: Page = "overview"
     pid: int | None = None

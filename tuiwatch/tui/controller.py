@@ -2,11 +2,12 @@
 
 import threading
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
 from tuiwatch.analysis.history import History
+from tuiwatch.frozen import frozen
 from tuiwatch.model.frame import Frame
 from tuiwatch.model.inspection import Environment, Family, Identity, identify
 from tuiwatch.render.playback import playback_row
@@ -22,7 +23,7 @@ from tuiwatch.tui.signalling import Send, answer, ask, tag
 _NOT_LIVE = "only a live monitor of this machine can read it"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Actions:
     save_snapshot: Callable[[str], str]
     """Takes the text and returns the path written."""

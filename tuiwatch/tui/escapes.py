@@ -1,18 +1,17 @@
 """Styled rows as terminal escapes: a whole screen, or only the cells that changed."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache, lru_cache
-from itertools import groupby
+from functools import cache
+from operator import ne, or_
 
-from rich.cells import get_character_cell_size
-
-from tuiwatch.render.text import Row
+from tuiwatch.render.text import Row, is_narrow, joined_runs
 
 _ATTRIBUTES = {"bold": "1", "dim": "2", "underline": "4", "reverse": "7"}
 _COLOURS = {"red": "31", "green": "32", "yellow": "33", "blue": "34", "magenta": "35", "cyan": "36"}
 _CODES = _ATTRIBUTES | _COLOURS
-# Moving the cursor costs more than sending this many unchanged cells again.
-_LONGEST_GAP = 2
+# Moving the cursor costs more than sending two unchanged cells again.
+_CHANGED_RUN = re.compile(rb"\x01(?:\x00{0,2}\x01)*")
 
 _Piece = tuple[int, int, Row]
 """A line, a column, and what to draw from there."""
@@ -33,31 +32,24 @@ def changed_cells(old: Sequence[Row], new: Sequence[Row], colour: bool) -> str:
 
 
 def _changes(y: int, old: Row, new: Row) -> Iterator[_Piece]:
-    before, after = _cells(old), _cells(new)
-    if before is None or after is None:
+    (old_text, old_styles), (text, styles) = _cells(old), _cells(new)
+    if not is_narrow(old_text + text):
         yield y, 0, new
         return
-    runs: list[list[int]] = []
-    for x in [x for x, (was, now) in enumerate(zip(before, after, strict=False)) if was != now]:
-        if runs and x - runs[-1][1] <= _LONGEST_GAP:
-            runs[-1][1] = x + 1
-        else:
-            runs.append([x, x + 1])
-    for start, end in runs:
-        spans = groupby(after[start:end], lambda cell: cell[1])
-        yield y, start, tuple(("".join(character for character, _ in cells), style) for style, cells in spans)
+    differs = map(ne, old_text, text)
+    if styles != old_styles:
+        differs = map(or_, differs, map(ne, old_styles, styles))
+    for run in _CHANGED_RUN.finditer(bytes(differs)):
+        start, end = run.span()
+        yield y, start, joined_runs(text[start:end], styles[start:end])
 
 
-def _cells(row: Row) -> list[tuple[str, str]] | None:
-    """Each cell's character and style, or None if a character is wide or combines with another."""
-    if not all(text.isascii() or _is_narrow(text) for text, _ in row):
-        return None
-    return [(character, style) for text, style in row for character in text]
-
-
-@lru_cache(maxsize=256)
-def _is_narrow(text: str) -> bool:
-    return all(get_character_cell_size(character) == 1 for character in set(text))
+def _cells(row: Row) -> tuple[str, list[str]]:
+    """The text, and each character's style."""
+    styles: list[str] = []
+    for text, style in row:
+        styles += [style] * len(text)
+    return "".join([text for text, _ in row]), styles
 
 
 def _draw(pieces: Iterable[_Piece], colour: bool) -> str:

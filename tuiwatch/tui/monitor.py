@@ -1,14 +1,19 @@
 """Runs the live monitor, from its first frame to the restored terminal."""
 
 import gc
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from typing import TYPE_CHECKING
 
 from tuiwatch.tui.escapes import whole_screen
 from tuiwatch.tui.sampler import Sampler, T
 from tuiwatch.tui.screenful import Screenful
 from tuiwatch.tui.shutdown import Shutdown
 from tuiwatch.tui.terminal import Terminal
+
+if TYPE_CHECKING:
+    from tuiwatch.tui.app import MonitorApp
 
 _FIRST_FRAME_PATIENCE_S = 0.4
 
@@ -29,12 +34,20 @@ def run_monitor(controller: Screenful[T], source: Callable[[], T], interval_s: f
         terminal.enter()
         # Textual takes longer to import than all the rest, and then paints the same cells over these.
         terminal.paint(whole_screen(controller.rows(*terminal.size), colour))
-        from tuiwatch.tui.app import MonitorApp
+        app_class = _load_app()
 
-        # What is loaded by now lives to the end, so no collection need look at it again.
-        gc.freeze()
-        app = MonitorApp(controller, terminal, sampler, shutdown, colour=colour)
+        app = app_class(controller, terminal, sampler, shutdown, colour=colour)
         app.run(mouse=False, size=terminal.size)
         if error := sampler.error or app.failure:
             raise error
     return shutdown.status or app.return_code or 0
+
+
+def _load_app() -> type["MonitorApp"]:
+    # asyncio does without TLS if it finds none, which spares OpenSSL's megabytes.
+    sys.modules.setdefault("ssl", None)  # type: ignore[arg-type]
+    from tuiwatch.tui.app import MonitorApp
+
+    # What is loaded by now lives to the end, so no collection need look at it again.
+    gc.freeze()
+    return MonitorApp

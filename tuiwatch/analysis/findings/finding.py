@@ -1,13 +1,13 @@
 """Something that is wrong, with its numbers and one next action."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
+from tuiwatch.frozen import frozen
 from tuiwatch.model.frame import Frame, Process
 from tuiwatch.model.job import Job
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Finding:
     """Its words may quote the job's own, so they are cleaned where they are drawn."""
 

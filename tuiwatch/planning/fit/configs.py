@@ -5,10 +5,10 @@ import math
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import product
 
 from tuiwatch.files import read_text
+from tuiwatch.frozen import frozen
 from tuiwatch.model.fit import Config
 
 if sys.version_info >= (3, 11):
@@ -23,7 +23,7 @@ _PLACEHOLDER = re.compile(rf"\{{\{{({_NAME})\}}\}}|(?<!\$)\{{({_NAME})\}}")
 _ASSIGNMENT = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", re.DOTALL)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Template:
     command: tuple[str, ...]
     variables: Mapping[str, str]

@@ -4,9 +4,10 @@ import random
 import socket
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tuiwatch.collect.topology import Distances, read_distances
+from tuiwatch.frozen import frozen
 from tuiwatch.model.frame import Frame
 from tuiwatch.planning.gpus import visible
 from tuiwatch.planning.pick import claims
@@ -17,7 +18,7 @@ from tuiwatch.planning.pick.ranking import best
 _TRIES_OUT_OF_TURN = 8
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Attempt:
     candidates: Sequence[Candidate]
     chosen: Sequence[Candidate] = ()
