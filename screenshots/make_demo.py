@@ -21,7 +21,7 @@ from tuiwatch.model.recording import Header
 from tuiwatch.wire.codec import decode, dumps, loads
 
 SECONDS, SECOND_JOB_AT_S = 90, 20
-LABEL = "A recording made on a simulator: PyTorch's allocator is real, the GPUs are not."
+LABEL = "A recording made on a simulator: PyTorch's allocator is real, the GPUs aren't."
 LEAKING = """\
 import time, torch
 from torch import nn

@@ -19,7 +19,17 @@ def test_help_lists_every_command_and_each_has_examples():
     assert "examples:" in overview
     for name in COMMANDS:
         assert f"\n  {name} " in overview
-        assert f"examples:\n  tuiwatch {name}" in tuiwatch(name, "--help").stdout
+        own = tuiwatch(name, "--help").stdout
+        assert f"examples:\n  tuiwatch {name}" in own
+        assert max(map(len, (overview + own).splitlines())) <= 80, own
+    assert (tuiwatch("help").stdout, tuiwatch("help", name).stdout) == (overview, own)
+
+
+def test_without_a_driver_the_reason_reads_as_a_paragraph_and_the_demo_is_offered(machine):
+    broken = machine()
+    broken.set("driver", "fail.*", "DRIVER_NOT_LOADED")
+    text = tuiwatch("snapshot", "--width=200", env=broken.env()).stdout
+    assert "driver is not loaded. Run sudo" in text and "tuiwatch demo" in text
 
 
 @pytest.mark.parametrize(
@@ -32,7 +42,9 @@ def test_help_lists_every_command_and_each_has_examples():
         ("--gpu 2,9", "no GPU 9"),
         ("snapshot --json --gpu 4", "0, 1, 2, 3"),
         ("snapshot --width 39", "40 to"),
-        ("snapshots", "no command 'snapshots'"),
+        ("snapshots", "no command 'snapshots'. Did you mean snapshot?"),
+        ("train.py", "tuiwatch run COMMAND"),
+        ("--gpu 0 snapshot", "A command comes before its options"),
     ],
 )
 def test_bad_input_is_explained_with_status_2(machine, words, told):

@@ -12,7 +12,7 @@ from support.frames import NOW, allocator, frame, gpu, job, process
 from support.recordings import record
 from support.terminal import Terminal
 from tuiwatch.analysis.digest import Digester
-from tuiwatch.model.job import Event
+from tuiwatch.model.job import Event, Group
 from tuiwatch.recording import rewind
 from tuiwatch.recording.reader import Recording
 from tuiwatch.render.text import plain_text
@@ -59,7 +59,7 @@ def test_keys_step_seek_and_jump(path):
         0,
         OOM_AT,
     ]
-    assert player.press("O") == "No later OOM."
+    assert player.press("O").message == "No later OOM."
 
 
 def test_zooming_out_never_hides_a_spike(path):
@@ -144,3 +144,19 @@ def test_a_recording_of_format_version_1_still_opens_whole():
     }
     assert {"peak", "oom", "finding"} <= {moment.kind for moment in recording.moments()}
     assert "finetune.py" in tuiwatch("report", path.parent).stdout
+
+
+def test_a_jump_selects_the_process_whose_event_it_is():
+    with Terminal("demo") as terminal:
+        terminal.wait_for("DEMO")
+        terminal.press("O", "p")
+        terminal.wait_for("Out of memory, cuda:0")
+
+
+def test_a_recorded_jobs_ranks_open(tmp_path):
+    ranks = [process(100 + n, rank=n, group=Group("a", 2)) for n in range(2)]
+    record(tmp_path, [frame(processes=ranks, time=NOW + second) for second in range(3)])
+    with Terminal("replay", tmp_path) as terminal:
+        terminal.wait_for("r opens the ranks")
+        terminal.press("r")
+        terminal.wait_for("holds most")

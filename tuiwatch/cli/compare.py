@@ -15,9 +15,9 @@ from tuiwatch.render.comparison import comparison_csv, comparison_markdown, comp
 from tuiwatch.render.document import SCHEMA
 
 EXAMPLES = """\
-  tuiwatch compare runs/before runs/after --markdown    a table for a pull request
-  tuiwatch compare runs/main runs/new --fail-over 5%    a gate for CI
-  tuiwatch compare two-nodes.log four-nodes.log         bus bandwidths"""
+  tuiwatch compare runs/old runs/new --markdown       a table for a pull request
+  tuiwatch compare runs/old runs/new --fail-over 5%   a gate for CI
+  tuiwatch compare two-nodes.log four-nodes.log       bus bandwidths"""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

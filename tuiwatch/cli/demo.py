@@ -1,4 +1,6 @@
-"""Try tuiwatch with no GPU and no torch: replay a recording of real jobs on a simulated machine."""
+"""Try tuiwatch with no GPU and no torch.
+
+It replays a recording of real jobs on a simulated machine."""
 
 import argparse
 import os
@@ -9,7 +11,8 @@ from tuiwatch.cli.output import needs_ascii
 from tuiwatch.cli.replay import play
 from tuiwatch.cli.sources import recordings_in
 
-EXAMPLES = "  tuiwatch demo    then press p for the peaks, l for the layers, or O for the OOM"
+EXAMPLES = """\
+  tuiwatch demo    press p for the peaks, l for the layers, or O for the OOM"""
 
 DIRECTORY = os.path.join(os.path.dirname(tuiwatch.__file__), "demo")
 # By then the graphs have something to show.

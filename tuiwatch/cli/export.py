@@ -1,4 +1,4 @@
-"""Serve this node's GPUs, jobs and findings as Prometheus metrics, until Ctrl-C."""
+"""Serve this host's GPUs, jobs and findings as Prometheus metrics, until Ctrl-C."""
 
 import argparse
 import errno

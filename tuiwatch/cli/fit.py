@@ -1,7 +1,7 @@
-"""Find which configuration fits which card, by running each for a few steps in a fresh process.
+"""Find which configuration fits which card, by running each for a few steps.
 
-{NAME} in the command or in --env stands for each value of NAME. The command really runs,
-so its side effects happen."""
+{NAME} in the command or in --env stands for each value of NAME. The command
+really runs, in a fresh process each time, so its side effects happen."""
 
 import argparse
 import os
@@ -26,9 +26,9 @@ from tuiwatch.render.words import ranges
 from tuiwatch.units import GIB
 
 EXAMPLES = """\
-  tuiwatch fit --set batch=32,64,128 --cards 4GiB,8GiB -- python train.py --batch {batch}
-  tuiwatch fit --largest batch --cards 24GiB -- python train.py --batch {batch}
-  tuiwatch fit --configs sizes.toml --env WIDTH={width} --markdown -- torchrun train.py"""
+  tuiwatch fit --set batch=32,64 --cards 4GiB,8GiB -- train.py --batch {batch}
+  tuiwatch fit --largest batch --cards 24GiB -- train.py --batch {batch}
+  tuiwatch fit --configs sizes.toml --env WIDTH={width} -- torchrun train.py"""
 
 _SHARED_RESERVE_BYTES = GIB
 

@@ -1,8 +1,8 @@
 """Finds the command, and turns what stops it into an exit status.
 
 A command is a module of this package with `configure(parser)`, `run(arguments) -> int` and
-`EXAMPLES`. Its docstring is its description. Only the one that runs is imported. One that takes
-another program's arguments also has `parse(parser, words)`.
+`EXAMPLES`. Its docstring is its description. Only the one that runs is imported. One that needs
+more than argparse gives also has `parse(parser, words)`.
 """
 
 import argparse
@@ -23,7 +23,7 @@ COMMANDS = {
     "plan": "a model's layers, placement and training memory, before loading it",
     "fit": "which configuration fits which card, by running each for a few steps",
     "pick": "choose free GPUs, and run a command on them",
-    "record": "record this node, without a screen",
+    "record": "record this host, without a screen",
     "replay": "play a recording on the monitor's screens",
     "demo": "try tuiwatch on a bundled recording, with no GPU",
     "report": "sum up a recording, an nccl-tests log, or the latest job",
@@ -55,9 +55,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(words: list[str]) -> int:
+    if words[:1] == ["help"]:
+        words = [*words[1:2], "--help"]
     name = words.pop(0) if words and not words[0].startswith("-") else None
     if name is not None and name not in COMMANDS and name not in _HIDDEN:
-        raise UserError(f"there is no command {name!r}. The commands are: {', '.join(COMMANDS)}. See tuiwatch --help.")
+        raise UserError(f"there is no command {name!r}. {_instead_of(name)}")
     command = import_module(f"tuiwatch.cli.{name or 'monitor'}")
     epilog = f"examples:\n{command.EXAMPLES}"
     parser = argparse.ArgumentParser(
@@ -73,6 +75,15 @@ def _dispatch(words: list[str]) -> int:
     command.configure(parser)
     parse = getattr(command, "parse", argparse.ArgumentParser.parse_args)
     return int(command.run(parse(parser, words)))
+
+
+def _instead_of(name: str) -> str:
+    from difflib import get_close_matches
+
+    if name.endswith(".py") or name.startswith(("python", "torchrun", "accelerate")):
+        return "To start a job with the hook in it, write: tuiwatch run COMMAND"
+    guess = "".join(f"Did you mean {each}? " for each in get_close_matches(name, COMMANDS, 1))
+    return f"{guess}The commands are: {', '.join(COMMANDS)}. See tuiwatch --help."
 
 
 def _command_list() -> str:

@@ -1,11 +1,12 @@
 """Watch every GPU and process, and see why a PyTorch job holds its memory.
 
-Add tuiwatch.watch(model, optimizer) to a script, and its row opens into allocator
-counters, a layer map and a memory graph. Press ? in the monitor for the keys."""
+Start a job with tuiwatch run, or call tuiwatch.watch(model, optimizer) in it,
+and its row opens into allocator counters, a layer map and a memory graph.
+Press ? in the monitor for the keys."""
 
 import argparse
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 
@@ -35,6 +36,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--record", metavar="DIR", help="also record what is watched")
     add_filters(parser)
     add_hosts(parser)
+
+
+def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
+    arguments, strays = parser.parse_known_args(words)
+    if strays:
+        hint = "A command comes before its options, as in: tuiwatch snapshot --json"
+        parser.error(f"unrecognized arguments: {' '.join(strays)}. {hint}")
+    return arguments
 
 
 def run(arguments: argparse.Namespace) -> int:

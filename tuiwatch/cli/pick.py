@@ -1,8 +1,8 @@
-"""Choose free GPUs, and run a command on them or print a value for CUDA_VISIBLE_DEVICES.
+"""Choose free GPUs, and run a command on them or print their names.
 
-Other picks keep off the chosen GPUs until the command ends, or for 30 seconds if there is none.
-If too few qualify, nothing is run or printed, and the exit status is 1.
-"""
+The names are a value for CUDA_VISIBLE_DEVICES. Other picks keep off the chosen
+GPUs until the command ends, or for 30 seconds if there is none. If too few
+qualify, nothing is run or printed, and the exit status is 1."""
 
 import argparse
 import os

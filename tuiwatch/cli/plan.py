@@ -1,4 +1,6 @@
-"""Show a model's layers, where they would go and what training would need, with no GPU and no weights."""
+"""Show a model's layers, where they would go and what training would need.
+
+It needs no GPU, and downloads no weights."""
 
 import argparse
 import gc
@@ -24,9 +26,9 @@ from tuiwatch.render.plan import plan_document, plan_text
 from tuiwatch.render.text import clean
 
 EXAMPLES = """\
-  tuiwatch plan gpt2                                     on this machine's free memory
-  tuiwatch plan config.json --gpus 21GiB,5x23GiB         on another machine's
-  tuiwatch plan gpt2 --train --batch 8 --seq 1024        each stage's peak
+  tuiwatch plan gpt2                                on this machine's free GPUs
+  tuiwatch plan config.json --gpus 21GiB,5x23GiB    on another machine's
+  tuiwatch plan gpt2 --train --batch 8 --seq 1024   each stage's peak
   tuiwatch plan net.py:build --train --input-shape 3x224x224"""
 
 _DTYPES = {
@@ -52,7 +54,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--batch", metavar="N", type=_count, help="samples a step (default: 1, or the example's)")
     add("--seq", metavar="N", type=_count, help="tokens a sample")
     add("--input-shape", metavar="SHAPE", type=_shape, help="of one sample that is not tokens, such as 3x224x224")
-    add("--optimizer", type=str.lower, choices=OPTIMIZERS, help="(default: adamw)")
+    optimizers = f"{', '.join(OPTIMIZERS)} (default: adamw)"
+    add("--optimizer", metavar="NAME", type=str.lower, choices=OPTIMIZERS, help=optimizers)
     add("--autocast", metavar="DTYPE", nargs="?", const="bf16", type=_half_dtype, help="bf16 (the default) or fp16")
     add("--checkpointing", action="store_true", help="recompute each block in backward")
 

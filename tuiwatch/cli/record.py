@@ -1,4 +1,6 @@
-"""Record this node without a screen, until Ctrl-C. Many nodes can share one directory."""
+"""Record this host without a screen, until Ctrl-C.
+
+Many hosts can share one directory."""
 
 import argparse
 import math
@@ -20,8 +22,8 @@ from tuiwatch.model.cluster import CONNECTING
 from tuiwatch.model.recording import Header
 
 EXAMPLES = """\
-  tuiwatch record runs/tonight                   then: tuiwatch report runs/tonight
-  srun --ntasks-per-node 1 tuiwatch record DIR   a file a node
+  tuiwatch record runs/tonight                   for report, compare or replay
+  srun --ntasks-per-node 1 tuiwatch record DIR   a file a host
   tuiwatch record DIR --hosts 'node[01-16]'      the same, over ssh
   tuiwatch run --record DIR train.py             one job, from start to end"""
 

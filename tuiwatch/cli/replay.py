@@ -4,6 +4,7 @@ import argparse
 import os
 from collections.abc import Sequence
 
+from tuiwatch.analysis.jobs import alone
 from tuiwatch.cli.errors import UserError
 from tuiwatch.cli.options import add_ascii
 from tuiwatch.cli.output import emit, needs_ascii, save_snapshot, stdout_takes_colour
@@ -11,19 +12,20 @@ from tuiwatch.cli.progress import Progress
 from tuiwatch.cli.sources import recordings_in
 from tuiwatch.recording.reader import Recording
 from tuiwatch.render.snapshot import snapshot_text
+from tuiwatch.tui.cluster import ClusterController
 from tuiwatch.tui.controller import Actions, Controller
 from tuiwatch.tui.monitor import run_monitor
 from tuiwatch.tui.player import Player
 
 EXAMPLES = """\
-  tuiwatch replay runs/tonight            n jumps to the next peak, OOM or finding
-  tuiwatch replay runs/tonight | less     its last moment, as text"""
+  tuiwatch replay runs/tonight          n jumps to the next peak, OOM or finding
+  tuiwatch replay runs/tonight | less   its last moment, as text"""
 
 _TICK_S = 0.25
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("directory", metavar="DIR", help="a recording's directory, or one node's file in it")
+    parser.add_argument("directory", metavar="DIR", help="a recording's directory, or one host's file in it")
     add_ascii(parser)
 
 
@@ -47,4 +49,5 @@ def play(recordings: Sequence[Recording], title: str, *, ascii_only: bool, from_
         emit(snapshot_text(*player.shown(), ascii_only=ascii_only))
         return 0
     controller = Controller(Actions(save_snapshot), ascii_only=ascii_only, player=player)
-    return run_monitor(controller, lambda: player.shown()[0], _TICK_S, colour=stdout_takes_colour())
+    screens = ClusterController(lambda: controller, save_snapshot, ascii_only=ascii_only, local=True)
+    return run_monitor(screens, lambda: alone(player.shown()[0]), _TICK_S, colour=stdout_takes_colour())

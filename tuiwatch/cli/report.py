@@ -1,4 +1,6 @@
-"""Sum up a recording or an nccl-tests log. With neither, tell how the latest hooked job went, even after kill -9."""
+"""Sum up a recording or an nccl-tests log.
+
+With neither, tell how the latest hooked job went, even after kill -9."""
 
 import argparse
 import socket
@@ -19,10 +21,10 @@ from tuiwatch.render.collectives import collectives_text
 from tuiwatch.render.report import report_text
 
 EXAMPLES = """\
-  tuiwatch report                why last night's job died
-  tuiwatch report runs/a         a recorded run's memory, throughput and findings
-  tuiwatch report -o oom.txt     save it for a bug report
-  tuiwatch report --json         each rank's peaks, for a script"""
+  tuiwatch report              why last night's job died
+  tuiwatch report runs/a       a recorded run's memory, throughput and findings
+  tuiwatch report -o oom.txt   save it for a bug report
+  tuiwatch report --json       each rank's peaks, for a script"""
 
 _RECENT_S = 600
 # The kernel gives its boot time in whole seconds.

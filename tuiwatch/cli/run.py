@@ -1,8 +1,8 @@
-"""Run a command with the hook in every Python of it that uses torch. The script needs no edit.
+"""Run a command, unedited, with the hook in every Python of it that uses torch.
 
-COMMAND is a script, -m and a module, or any program: python, torchrun, accelerate, a shell script.
-Everything from COMMAND on is the command's own, as are its streams, signals and exit status.
-"""
+COMMAND is a script, -m and a module, or any program: python, torchrun,
+accelerate, a shell script. Everything from COMMAND on is the command's own, as
+are its streams, signals and exit status."""
 
 import argparse
 import math
@@ -15,9 +15,9 @@ from tuiwatch.cli.launching import HookOptions, become, prepare
 from tuiwatch.cli.values import parse_size_option
 
 EXAMPLES = """\
-  tuiwatch run train.py --batch 32                    then open tuiwatch in another terminal
-  tuiwatch run --reserve 1GiB -m package.train        leave 1 GiB of each card free
-  tuiwatch run torchrun --nproc-per-node 4 train.py   hook every rank"""
+  tuiwatch run train.py --batch 32        then open tuiwatch in another terminal
+  tuiwatch run --reserve 1GiB -m train    leave 1 GiB of each card free
+  tuiwatch run torchrun --nproc-per-node 4 train.py"""
 
 _TAKE_A_VALUE = ("--reserve", "--fraction", "--record", "--metric")
 

@@ -1,4 +1,4 @@
-"""Print every GPU, process and hooked job once: as plain text for a bug report, or as JSON."""
+"""Print every GPU, process and hooked job once, as text or JSON."""
 
 import argparse
 

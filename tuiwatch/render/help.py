@@ -46,7 +46,7 @@ _TIME_KEYS = (
     ("n, N", "the next or previous event; P, O, F: the next peak, OOM, finding"),
     ("< >, - +", "play slower or faster; zoom the graphs out or in (= is +)"),
     ("Space", "play or pause"),
-    ("m", "the next node of a recording"),
+    ("m", "the next host of a recording"),
 )
 _CLUSTER_KEYS = (
     ("↑ ↓, k j", "move over the hosts and the jobs; also PgUp, PgDn, Home and End"),

@@ -6,7 +6,14 @@ from tuiwatch.render.text import Row, wrap
 
 def driver_notice(frame: Frame, width: int) -> list[Row]:
     """Stands in for the table when there is no GPU to show."""
-    return wrap(frame.driver.error or "No GPU to show.", width, "yellow", ("! ", "bold yellow"))
+    text = " ".join((frame.driver.error or "No GPU to show.").splitlines())
+    return wrap(text, width, "yellow", ("! ", "bold yellow"))
+
+
+def no_processes(frame: Frame) -> str:
+    if frame.driver.error and not frame.gpus:
+        return "No hooked job is running. To try tuiwatch without a GPU: tuiwatch demo"
+    return "No process is using a GPU."
 
 
 def notices(frame: Frame, width: int, most: int | None = None) -> list[Row]:

@@ -16,7 +16,7 @@ from tuiwatch.render.jobs import jobs_table
 from tuiwatch.render.layers import layers_pane
 from tuiwatch.render.lists import cursor_row, window_start
 from tuiwatch.render.memory import counters_table, memory_pane
-from tuiwatch.render.notices import driver_notice, notices
+from tuiwatch.render.notices import driver_notice, no_processes, notices
 from tuiwatch.render.peaks import stages_corner
 from tuiwatch.render.processes import hook_hint, hook_notes, listed, process_facts, process_table
 from tuiwatch.render.text import BESIDE_GAP, BLANK, IN_MIB, Row, beside, clean, exactly, restyle, row, rule, wrap
@@ -48,7 +48,7 @@ def overview(frame: Frame, history: History, view: View, width: int, height: int
     gpu_height, process_height, pane_height, more_processes = _share(
         height,
         (min(gpu_rows, max(2, height * 9 // 20)), gpu_rows),
-        (min(process_rows, max(3, height // 5)), min(process_rows, height // 2)),
+        (min(process_rows, max(5 if height >= 16 else 3, height // 5)), min(process_rows, height // 2)),
         (0 if wide else pane_rows, pane_rows if wide else max(pane_rows, height // 3)),
         (0, process_rows - min(process_rows, height // 2)),
     )
@@ -121,7 +121,7 @@ def _process_list(
         "Processes" + (f' with "{clean(view.search)}"' if view.search else ""), width, row((f"{place}MiB", "dim"))
     )
     if not processes:
-        reason = "None matches. Esc clears the filter." if view.search else "No process is using a GPU."
+        reason = "None matches. Esc clears the filter." if view.search else no_processes(frame)
         return [title, row((f" {reason}", "dim")), BLANK][:height]
     heading, *rows = process_table(shown, frame.time, width - _CURSOR_WIDTH - 2 * bool(view.tagged), view.sort)
     if view.tagged:

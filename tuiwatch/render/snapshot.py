@@ -11,7 +11,7 @@ from tuiwatch.render.findings import findings_pane
 from tuiwatch.render.gpu_details import details_table, gpu_facts
 from tuiwatch.render.gpus import gpu_table
 from tuiwatch.render.jobs import jobs_table
-from tuiwatch.render.notices import driver_notice, notices
+from tuiwatch.render.notices import driver_notice, no_processes, notices
 from tuiwatch.render.processes import listed, process_facts, process_table
 from tuiwatch.render.text import BLANK, IN_MIB, Row, clean, flow, plain_text, row, rule, wrap
 from tuiwatch.render.title import driver_facts, host_facts
@@ -30,7 +30,7 @@ def snapshot_text(frame: Frame, history: History | None = None, width: int = 80,
     rows += _gpus(frame, width) if frame.gpus else driver_notice(frame, width)
     processes = listed(frame)
     rows += [BLANK, rule("Processes", width, IN_MIB)]
-    rows += process_table(processes, frame.time, width) if processes else [row("No process is using a GPU.")]
+    rows += process_table(processes, frame.time, width) if processes else wrap(no_processes(frame), width)
     if len(totals := user_totals(frame)) > 1 or any(total.processes > 1 for total in totals):
         rows += [BLANK, *users_pane(totals, width)]
     if jobs := distributed_jobs(alone(frame)):

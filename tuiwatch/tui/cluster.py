@@ -48,7 +48,9 @@ class ClusterController:
         with self._lock:
             for node in nodes:
                 given = self._given.get(node.target)
-                if node.frame and (given is None or given.frame is not node.frame or given.error != node.error):
+                is_news = given is None or given.frame is not node.frame or given.error != node.error
+                # A replay keeps time by being shown, even the same frame.
+                if node.frame and (is_news or self._local):
                     self._given[node.target] = node
                     self._monitor_of(node).show(_annotated(node.frame, node))
             if not self._view.paused:

@@ -14,7 +14,7 @@ from tuiwatch.render.playback import playback_row
 from tuiwatch.render.screen import screen
 from tuiwatch.render.snapshot import snapshot_text
 from tuiwatch.render.text import Row, exactly, finish, row
-from tuiwatch.render.view import Request, View
+from tuiwatch.render.view import Request, TreeView, View
 from tuiwatch.tui.keys import navigate
 from tuiwatch.tui.player import BACK_KEYS, KEYS, Player, Timeline
 from tuiwatch.tui.reader import Reader
@@ -109,8 +109,8 @@ class Controller:
 
     @property
     def takes_commands(self) -> bool:
-        """A letter is no part of a filter or of an answer now, and the screen shows the present."""
-        return not (self._view.typing or self._view.request or self._player)
+        """A letter is no part of a filter or of an answer now, and the screen shows the latest frame."""
+        return not (self._view.typing or self._view.request or (self._player and self._rewind))
 
     @property
     def is_at_rest(self) -> bool:
@@ -150,7 +150,12 @@ class Controller:
                 None if key == "G" else Player([self._rewind], frame, playing=False, title="HISTORY, G: live")
             )
             self._held, view = None, replace(view, paused=False)
-        return replace(view, message=self._player.press(key)) if self._player else view
+        if not self._player:
+            return view
+        message, pid = self._player.press(key)
+        if pid is not None and pid != view.pid:
+            view = replace(view, pid=pid, gpu_index=None, device=None, search="", scroll=0, tree=TreeView())
+        return replace(view, message=message)
 
     def _after(self, key: str, view: View, frame: Frame, history: History) -> View:
         send = None if self._player else self._actions.send_signal
@@ -158,6 +163,8 @@ class Controller:
             return answer(view, view.request, key, send, self._page_rows, seen=view.request is self._drawn_request)
         if key in (KEYS if self._player else BACK_KEYS) and not view.typing:
             return self._travel(key, view, frame)
+        if key == "r" and self._player and not view.typing:
+            return replace(view, message="The ranks are shown only as they are now: press G first.")
         # These two act on what the user saw, though a newer frame may have come.
         if key == "x" and not view.typing:
             return tag(view, self._drawn_frame or frame)

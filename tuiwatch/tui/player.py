@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from tuiwatch.analysis.history import History
 from tuiwatch.model.frame import Frame
@@ -20,6 +20,12 @@ _NAMES = {None: "peak, OOM, mark or finding", "oom": "OOM"}
 BACK_KEYS = ("[", "{", "N", "g", "-")
 """Those that take a live monitor into its past."""
 KEYS = (*BACK_KEYS, *"]}G+=<> m0123456789", *_JUMPS)
+
+
+class Outcome(NamedTuple):
+    message: str = ""
+    pid: int | None = None
+    """Whose event a key has jumped to."""
 
 
 class Timeline(Protocol):
@@ -97,8 +103,8 @@ class Player:
         else:
             self._history, self._graph_is_whole = History(self._frame), False
 
-    def press(self, key: str) -> str:
-        """One of KEYS. Returns what there is to say about it."""
+    def press(self, key: str) -> Outcome:
+        """One of KEYS."""
         line, now = self._timeline, self._frame.time
         if key == " ":
             if self.at_end and not self.playing:
@@ -117,7 +123,7 @@ class Player:
             )
         elif key in "<>":
             self._speed = max(0, min(self._speed + (1 if key == ">" else -1), len(_SPEEDS) - 1))
-            return "" if self.playing else f"It will play at {_SPEEDS[self._speed]:g}×."
+            return Outcome("" if self.playing else f"It will play at {_SPEEDS[self._speed]:g}×.")
         elif key in "-+=":
             self._zoom = max(0, min(self._zoom + (1 if key == "-" else -1), len(_COLUMNS_S) - 1))
             self._graph_is_whole = False
@@ -128,16 +134,16 @@ class Player:
             self._history, self._graph_is_whole = History(self._frame), False
         else:
             return self._jump(_JUMPS.get(key), forward=key != "N")
-        return ""
+        return Outcome()
 
-    def _jump(self, kind: str | None, *, forward: bool) -> str:
+    def _jump(self, kind: str | None, *, forward: bool) -> Outcome:
         moment = next((each for each in self._moments(forward) if kind in (None, each.kind)), None)
         if moment is None:
-            return f"No {'later' if forward else 'earlier'} {_NAMES.get(kind, kind)}."
+            return Outcome(f"No {'later' if forward else 'earlier'} {_NAMES.get(kind, kind)}.")
         self.playing = False
         self.seek(moment.time)
         what = f"finding {moment.finding}" if moment.finding else _NAMES.get(moment.kind, moment.kind)
-        return f"Here: {what}" + ("." if moment.pid is None else f" of PID {moment.pid}.")
+        return Outcome(f"Here: {what}" + ("." if moment.pid is None else f" of PID {moment.pid}."), moment.pid)
 
     def _moments(self, forward: bool) -> Iterator[Moment]:
         line, until = self._timeline, self._frame.time - 1e-4
