@@ -94,7 +94,7 @@ def test_a_70b_model_on_six_cards_is_mapped_to_the_byte_and_fits_one_small_scree
     with Terminal(env=node.env()) as terminal:
         terminal.wait_for("Layers")
         terminal.press("l")
-        terminal.wait_for("70,553,706,496")
+        terminal.wait_for("22848.45")
         lines = terminal.text.splitlines()
     for words in (
         ["model.embed_tokens", "cuda:0", "1,050,673,152", "2004.00"],

@@ -8,7 +8,7 @@ from support.commands import eventually, tuiwatch
 from tuiwatch.planning.pick import claims
 
 AS_USER = """
-import os, sys
+import locale, os, sys  # the other user may be unable to read Python's library
 import tuiwatch.cli.pick
 from tuiwatch.cli.main import main
 from tuiwatch.collect import nvml

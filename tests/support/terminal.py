@@ -8,6 +8,7 @@ import subprocess
 import termios
 import threading
 import time
+from contextlib import suppress
 
 import pyte
 
@@ -165,10 +166,19 @@ class Terminal:
     def _read(self):
         while self._reading:
             if select.select([self._master], [], [], 0.05)[0]:
-                try:
-                    data = os.read(self._master, 1 << 16)
-                except OSError:
+                data = self._burst()
+                if not data:
                     return
                 with self._lock:
                     self._stream.feed(data)
                     self.output += data
+
+    def _burst(self):
+        """All that comes without a gap, so that a test seldom sees half a screen. Nothing after a hang-up."""
+        data = b""
+        with suppress(OSError):
+            while len(data) < 1 << 16 and (not data or select.select([self._master], [], [], 0.002)[0]):
+                if not (piece := os.read(self._master, 1 << 16)):
+                    break
+                data += piece
+        return data

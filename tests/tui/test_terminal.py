@@ -171,3 +171,14 @@ def test_only_stdout_need_be_the_terminal(machine, stream):
         terminal.press("q")
         assert terminal.wait_for_exit() == 0
         assert terminal.restored
+
+
+@pytest.mark.parametrize(("key", "shown"), [("\t", "▸  0"), ("u", "─ Users"), ("?", "this help"), ("\x1b[A", "▸  3")])
+def test_an_escape_that_tmux_sends_together_with_the_next_key_still_counts(machine, key, shown):
+    with Terminal(env=machine("titanx4").env()) as terminal:
+        terminal.wait_for("19691")
+        terminal.press("?")
+        terminal.wait_for("this help")
+        terminal.press("\x1b" + key)
+        terminal.wait_until_quiet()
+        terminal.wait_for(shown)

@@ -55,8 +55,7 @@ class MonitorApp(App[None], inherit_bindings=False):
         if isinstance(event, events.Paste):
             self._press(PASTE + event.text)
         elif isinstance(event, events.Key):
-            for key in _key_names(event):
-                self._press(key)
+            self._press(event.character if event.character and event.character.isprintable() else event.key)
         else:
             await super().on_event(event)
 
@@ -114,9 +113,3 @@ class MonitorApp(App[None], inherit_bindings=False):
 
     def _announce_size(self) -> None:
         self.post_message(events.Resize.from_dimensions(self._terminal.size, None))
-
-
-def _key_names(event: events.Key) -> list[str]:
-    """The controller's names for a key. Alt is bound to nothing, and is how a quick Esc and a letter arrive."""
-    name = event.character if event.character and event.character.isprintable() else event.key.removeprefix("alt+")
-    return ["escape", name] if event.key.startswith("alt+") else [name]

@@ -7,7 +7,8 @@ and wakes ten times a second. This one has no threads, and sleeps until somethin
 import asyncio
 import codecs
 import os
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Iterable, Iterator
 
 from textual import constants, events
 from textual._xterm_parser import XTermParser
@@ -19,6 +20,8 @@ from tuiwatch.tui.terminal import Terminal
 
 # How long a lone Esc waits to become an arrow key. Textual's tenth of a second is felt.
 _ESCAPE_DELAY_S = 0.03
+# tmux holds an Esc back for up to half a second, and sends it with the next key. Textual would drop it.
+_LONE_ESCAPE = re.compile(r"\x1b(?=[^\[O])")
 
 
 def write_to_driver(app: App[None], escapes: str) -> None:
@@ -67,10 +70,17 @@ def driver_for(terminal: Terminal, *, on_drained: Callable[[], None], on_hang_up
                 self.disable_input()
                 on_hang_up()
             elif text := self._decoder.decode(data):
-                self._send_keys(self._parser.feed(text))
+                self._send_keys(self._parse(text))
                 if self._escape_timer:
                     self._escape_timer.cancel()
                 self._escape_timer = self._loop.call_later(constants.ESCAPE_DELAY + 0.002, self._end_sequence)
+
+        def _parse(self, text: str) -> Iterator[Message]:
+            for place, piece in enumerate(_LONE_ESCAPE.split(text)):
+                if place:
+                    yield events.Key("escape", None)
+                if piece:
+                    yield from self._parser.feed(piece)
 
         def _end_sequence(self) -> None:
             self._send_keys(self._parser.tick())
