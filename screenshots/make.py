@@ -106,7 +106,7 @@ SCENES = [
     Scene("peaks", training, (100, 30), keys=("p",)),
     Scene("light", training, (100, 30), theme=LIGHT),
     Scene("titanx4", titanx4, (80, 24)),
-    Scene("replay", titanx4, (120, 32), keys=("O", "end"), arguments=("demo",)),
+    Scene("replay", titanx4, (120, 32), keys=("O",), arguments=("demo",)),
     Scene("layers", large_model, (80, 24), keys=("l",)),
     Scene("tree", large_model, (100, 30), keys=("l", "down", *["right"] * 5, "down")),
 ]
