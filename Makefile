@@ -14,7 +14,7 @@ test: $(READY)
 	$(PYTEST) $(TESTS)
 
 test-gpu: $(READY)
-	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("test-gpu needs an NVIDIA GPU that PyTorch can use.")'
+	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("test-gpu needs an NVIDIA GPU, with driver 580 or later for this PyTorch.")'
 	$(BIN)/pytest --real-gpu -raP
 	PYTHONPATH=tests $(BIN)/python benchmarks/hook_cost.py --real-gpu --only step import
 

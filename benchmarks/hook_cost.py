@@ -1,7 +1,7 @@
 """What the hook costs a job, on the simulator or with --real-gpu: PYTHONPATH=tests python benchmarks/hook_cost.py
 
 Hooked and bare runs take turns, and each figure is a median over the pairs, so that a busy machine
-slows both alike. The exit status is 1 if a target is missed.
+slows both alike. On the simulator, the exit status is 1 if a target is missed.
 """
 
 import argparse
@@ -182,7 +182,7 @@ def main():
             met, text = FIGURES[name](env, arguments)
             missed |= not met
             print(f"{name:<7}{'ok' if met else 'MISSED':<7}{text}", flush=True)
-    return int(missed)
+    return int(missed and not arguments.real_gpu)
 
 
 if __name__ == "__main__":

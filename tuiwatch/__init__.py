@@ -15,7 +15,7 @@ def __getattr__(name: str) -> object:
         raise AttributeError(f"module 'tuiwatch' has no attribute {name!r}")
     home = __import__("tuiwatch.api" if name == "snapshot" else "tuiwatch.hook.api", fromlist=[name])
     # All of them at once, since an old torch.compile finds only what is already here.
-    globals().update({each: getattr(home, each) for each in __all__ if hasattr(home, each)})
+    globals().update({each: getattr(home, each) for each in __all__ if hasattr(home, each) and each not in globals()})
     return globals()[name]
 
 

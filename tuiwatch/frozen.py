@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
 def frozen(kind: type[T]) -> type[T]:
-    """As `dataclass(frozen=True, slots=True)`, which compiles each method anew: a third of a snapshot's time."""
+    """Like `dataclass(frozen=True, slots=True)`, but quicker to import: three of its methods need no compiling."""
     # Without a docstring, dataclass would derive one from the signature.
     kind.__doc__ = kind.__doc__ or kind.__name__
     made: Any = dataclass(frozen=True, slots=True, eq=False, repr=False)(kind)

@@ -25,8 +25,9 @@ SLACK = {
     "fan_percent": 2,
     "pstate": 0,
 }
-# A GPU that has just gone idle changes between one reader and the next.
-TRIES = 5
+MOVING = {*SLACK, "processes"} - {"memory_total", "power_limit_w"}
+# A GPU that has just gone idle, or drives a display, changes between one reader and the next.
+TRIES = 10
 
 
 def in_common_terms(document):
@@ -55,8 +56,8 @@ def in_common_terms(document):
 def agrees(field, before, ours, after):
     if field == "processes":
         # In a container the reference may give the host's PIDs, and a snapshot the job's own.
-        sizes = [sorted(size or 0 for size in each.values()) for each in (ours, after)]
-        return sizes[0] == pytest.approx(sizes[1], abs=1)
+        before, ours, after = (sorted(size or 0 for size in each.values()) for each in (before, ours, after))
+        return any(ours == pytest.approx(each, abs=1) for each in (before, after))
     if field in SLACK and None not in (before, ours, after):
         return min(before, after) - SLACK[field] <= ours <= max(before, after) + SLACK[field]
     return ours in (before, after)
@@ -67,19 +68,22 @@ def test_a_snapshot_agrees_field_by_field(gpu, script, reference):
     if reference is by_nvidia_smi and not gpu.is_real:
         pytest.skip("nvidia-smi runs only on a real driver")
     assert reference is by_pynvml or shutil.which("nvidia-smi"), "nvidia-smi is not on PATH"
-    script(HOLDER, gpu.env(cuda=True)).next()
+    job = script(HOLDER, gpu.env(cuda=True), launcher=(TUIWATCH, "run"))
+    job.next()
+    own = snapshot(gpu.env(), "--pid", job.pid)["processes"][0]["torch"]["devices"][0]["gpu_index"]
+    # Others' work keeps the readings of their GPUs moving.
+    unconfirmed = {(index, field) for index in range(len(reference(gpu.env()))) for field in FIELDS}
+    unconfirmed -= {(index, field) for index, field in unconfirmed if index != own and field in MOVING}
     for _ in range(TRIES):
         readings = reference(gpu.env()), in_common_terms(snapshot(gpu.env())), reference(gpu.env())
-        table = [
-            (each[1]["index"], field, *(one[field] for one in each))
-            for each in zip(*readings, strict=True)
-            for field in FIELDS
-        ]
-        if not (wrong := [row for row in table if not agrees(*row[1:])]):
+        gpus = list(zip(*readings, strict=True))
+        table = [(each[1]["index"], field, *(one[field] for one in each)) for each in gpus for field in FIELDS]
+        unconfirmed -= {row[:2] for row in table if agrees(*row[1:])}
+        if not unconfirmed:
             break
     print(f"GPU, field, {reference.__name__} before, tuiwatch, after", *table, sep="\n")
-    assert wrong == []
-    assert max(each["memory_used"] or 1024 for each in readings[1]) >= 1024
+    assert unconfirmed == set()
+    assert readings[1][own]["shared_memory"] or readings[1][own]["memory_used"] >= 1024
 
 
 def test_a_hooked_job_is_joined_to_its_gpu_and_its_parts_sum_to_the_drivers_figure(gpu, script):

@@ -45,6 +45,7 @@ def test_accumulation_checkpointing_amp_and_training_in_eval_mode(machine, scrip
 
 
 COMPILED = """
+    from tuiwatch import mark
     import torch, tuiwatch
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU(), torch.nn.Linear(8, 8)).cuda()
     optimizer = torch.optim.Adam(model.parameters())
@@ -55,10 +56,15 @@ COMPILED = """
         graphs.append(graph.code)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
+    cannot_enter = torch.__version__.startswith(("2.3.", "2.4.", "2.5."))
+
     @tuiwatch.stage("inside")
     def loss_of(x):
-        tuiwatch.mark("traced")
-        return model(x).sum()
+        mark("traced")
+        if cannot_enter:
+            return model(x).sum()
+        with tuiwatch.stage("nested"):
+            return model(x).sum()
 
     def whole_step():
         model(x).mean().backward()
@@ -164,6 +170,9 @@ def test_transforms_losses_and_frozen_helpers_belong_to_the_stage_that_they_serv
         class Slow(torch.nn.Module):
             forward = staticmethod(time.sleep)
         encoder, student, teacher = (torch.nn.Linear(8, 8).cuda() for _ in range(3))
+        class Listing(torch.nn.Linear):
+            parameters = lambda self: [self.weight]
+        never_called = Listing(1, 1)
         transform, criterion, x = torch.nn.ReLU(), torch.nn.MSELoss(), torch.ones(8, device="cuda")
         optimizer = torch.optim.SGD(student.parameters(), lr=0.1)
         for step in range(6):

@@ -63,7 +63,7 @@ def test_an_oom_on_any_device_is_the_error_that_it_would_be_and_is_told_once(mac
             try:
                 torch.empty(100 * GIB, dtype=torch.uint8, device=index)
             except RuntimeError as error:
-                errors.append(repr(error))
+                errors.append(repr(type(error)(f"{error} (batch 8)")))
         pause(errors=errors)
     """
     job = script(source, machine().env(cuda=True), launcher=RUN)

@@ -49,6 +49,7 @@ def test_an_unedited_script_is_told_that_eval_sets_its_peak(gpu, script):
     truth = script(EVAL_PEAKS, gpu.env(cuda=True), arguments=["--measure"])
     hooked = script(EVAL_PEAKS, gpu.env(cuda=True), launcher=RUN)
     own, _ = truth.next(), hooked.next()
+    truth.finish()  # in a container, two jobs of one size cannot be told apart
     document = snapshot(gpu.env(), "--pid", hooked.pid)
     [process] = document["processes"]
     state, [device] = process["torch"], process["torch"]["devices"]
@@ -69,7 +70,7 @@ def test_an_unedited_script_is_told_that_eval_sets_its_peak(gpu, script):
     )
     assert parts["optimizer"] == 2 * own["parameters"]
     assert gpu.is_real or parts["outside"] == 414 * MIB
-    assert sum(parts.values()) == process["gpus"][0]["used_bytes"]
+    assert sum(filter(None, parts.values())) == (process["gpus"][0]["used_bytes"] or device["reserved_bytes"])
     assert [each for each in document["findings"] if each["pid"]] == []
 
     hooked.finish()

@@ -159,4 +159,6 @@ def test_a_recorded_jobs_ranks_open(tmp_path):
     with Terminal("replay", tmp_path) as terminal:
         terminal.wait_for("r opens the ranks")
         terminal.press("r")
-        terminal.wait_for("holds most")
+        assert "REPLAY" in terminal.wait_for("holds most")
+        terminal.press("g", "]")
+        terminal.wait_for(lambda text: "paused" in text and "1.0s/2.0s" in text and "holds most" in text)

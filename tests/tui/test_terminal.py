@@ -173,7 +173,9 @@ def test_only_stdout_need_be_the_terminal(machine, stream):
         assert terminal.restored
 
 
-@pytest.mark.parametrize(("key", "shown"), [("\t", "▸  0"), ("u", "─ Users"), ("?", "this help"), ("\x1b[A", "▸  3")])
+@pytest.mark.parametrize(
+    ("key", "shown"), [("\t", "▸  0"), ("u", "─ Users"), ("?", "this help"), ("\x1b[A", "▸  3"), ("O", "Processes")]
+)
 def test_an_escape_that_tmux_sends_together_with_the_next_key_still_counts(machine, key, shown):
     with Terminal(env=machine("titanx4").env()) as terminal:
         terminal.wait_for("19691")

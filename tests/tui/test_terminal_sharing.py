@@ -2,6 +2,7 @@
 
 import signal
 import subprocess
+import time
 
 import pytest
 
@@ -29,6 +30,10 @@ def test_only_a_typed_y_sends_and_a_moving_list_cannot_change_the_target(shared)
         terminal.wait_for("sleep 602")
         step(terminal, "K", "Send TERM to 1 process?")
         step(terminal, "n", "Cancelled")
+        step(terminal, "K", "Send TERM to 1 process?")
+        terminal.press("\x1b[A\x1b")
+        time.sleep(0.01)  # within the wait for the rest of an arrow key
+        step(terminal, "y", "q quit")
         step(terminal, "Ky", "type y on its own")
         step(terminal, "3", "Send KILL")
         step(terminal, "\x1b[200~y\x1b[201~", "type y on its own")

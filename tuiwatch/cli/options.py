@@ -10,7 +10,7 @@ DEFAULT_WIDTH = 80
 _FORMS = {"json": "JSON", "markdown": "Markdown", "csv": "CSV"}
 
 
-def add_ascii(parser: argparse.ArgumentParser) -> None:
+def add_ascii(parser: "argparse._ActionsContainer") -> None:
     parser.add_argument("--ascii", action="store_true", help="draw with ASCII only")
 
 
@@ -29,7 +29,7 @@ def add_output(parser: argparse.ArgumentParser, *other_forms: str, width: bool =
     if width:
         purpose = "columns (default: %(default)s)"
         group.add_argument("--width", metavar="N", type=parse_width, default=DEFAULT_WIDTH, help=purpose)
-    group.add_argument("--ascii", action="store_true", help="draw with ASCII only")
+    add_ascii(group)
 
 
 def parse_before_command(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:

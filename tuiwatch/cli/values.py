@@ -19,7 +19,7 @@ def parse_size_option(text: str) -> int:
 
 
 def parse_count(text: str) -> int:
-    if not text.isdecimal() or not 0 < int(text[:12]) < 10**9:
+    if not text.isdecimal() or len(text) > 20 or not 0 < int(text) < 10**9:
         raise argparse.ArgumentTypeError(f"expected a whole number above 0, not {text!r}")
     return int(text)
 
@@ -36,6 +36,6 @@ def parse_interval(text: str) -> float:
 
 
 def parse_width(text: str) -> int:
-    if not text.isdecimal() or int(text[:12]) not in _WIDTHS:
+    if not text.isdecimal() or len(text) > 20 or int(text) not in _WIDTHS:
         raise argparse.ArgumentTypeError(f"expected {_WIDTHS[0]} to {_WIDTHS[-1]} columns, not {text!r}")
     return int(text)

@@ -134,13 +134,8 @@ def _torch() -> Any:
         return None
 
 
-def _compiling_if_imported() -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and internals.compiling_test(torch)()
-
-
-# Chosen now if it can be, since an old torch.compile cannot follow the choosing.
-_compiling = internals.compiling_test(sys.modules["torch"]) if "torch" in sys.modules else _compiling_if_imported
+def _compiling() -> bool:
+    return sys.modules.get("torch.compiler") is not None and internals.compiling_test(sys.modules["torch"])()
 
 
 def _awake() -> runtime.Hook | None:

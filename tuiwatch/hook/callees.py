@@ -14,7 +14,7 @@ class Callee:
     def __init__(self, module: Any) -> None:
         self.module = weakref.ref(module)
         self.key = id(unwrapped(module))
-        self.has_parameters = not internals.is_compilers_graph(module) and next(module.parameters(), None) is not None
+        self.has_parameters = not internals.is_compilers_graph(module) and any(True for _ in module.parameters())
         self.is_graph = internals.is_graph(module)
         self.trains_in_eval_mode = False
         self.assists = False
@@ -29,7 +29,7 @@ class Callees:
         self._met_a_model = False
 
     def model(self, module: Any) -> Callee | None:
-        """None for a loss or a transform. A module without parameters is a model only in a job that has no other."""
+        """None for a loss or a transform. A module without parameters is a model only in a job with no weights."""
         callee = self._known.get(id(module))
         if callee is None or callee.module() is not module:
             if len(self._known) >= _MOST_CALLEES:
@@ -38,11 +38,11 @@ class Callees:
             if callee.has_parameters:
                 self._met_a_model = True
                 self._census.found(module)
-            self._met_a_model = self._met_a_model or self._census.roster.has_weights
         if callee.has_parameters:
             return callee
+        has_another = self._met_a_model or self._census.models or self._census.roster.has_built_weights
         # torch.compile runs its graphs with gradients off, whatever the stage.
-        return None if self._met_a_model or callee.is_graph or self._census.models else callee
+        return None if has_another or callee.is_graph else callee
 
     def is_optimized(self, callee: Callee) -> bool:
         """Whether an optimizer updates it. False until one is known."""

@@ -119,7 +119,7 @@ class Cuda:
         if attach and (self._torch.__version__ >= "2.4" or self.device_count() == 1):
             attach(lambda index, request_bytes, _limit, free_bytes: observer(index, request_bytes, free_bytes))
         else:
-            oom_errors.observe(self._torch.cuda.OutOfMemoryError, never_compiled(self._torch, observer))
+            oom_errors.observe(self._torch.cuda.OutOfMemoryError, observer, partial(never_compiled, self._torch))
 
     def unknown_peak_functions(self) -> list[str]:
         known = (*_PEAK_READERS, *_PEAK_RESETTERS)
@@ -176,8 +176,10 @@ def never_compiled(torch: Any, function: Callable[..., Any]) -> Callable[..., An
 
 def compiling_test(torch: Any) -> Callable[[], bool]:
     """A function that torch.compile reads as True, and that is False otherwise."""
-    test: Callable[[], bool] | None = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", None)
-    return test or getattr(getattr(torch, "_utils", None), "is_compiling", bool)
+    # The compiler may be reading this too, and that of 2.2 cannot follow getattr.
+    is_new = "is_dynamo_compiling" in torch.compiler.__all__
+    test: Callable[[], bool] = torch.compiler.is_dynamo_compiling if is_new else torch._utils.is_compiling
+    return test
 
 
 def is_tracing(torch: Any) -> bool:

@@ -48,7 +48,7 @@ def _apply_options(hook: runtime.Hook) -> None:
 
 def _built(module: Any, member: Any) -> None:
     if hook := runtime.current():
-        hook.guarded(hook.state.census.roster.built, module, member)
+        hook.guarded(hook.state.census.roster.built, module, member, isinstance(member, hook.torch.Tensor))
         _tell_trial(Trial.module_built)
         if not hook.awake:
             hook.guarded(hook.wake)

@@ -36,6 +36,7 @@ class Account:
         self.start_total_bytes = 0
         self.foreign_reset = False
         self.ooms = 0
+        self.counter_at_last_oom = 0
 
 
 class Ledger:

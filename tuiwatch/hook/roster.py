@@ -38,16 +38,12 @@ class Roster:
         self.optimizers = Weakly()
         self.finds_all = False
         """Otherwise models are found only while none has been named."""
+        self.has_built_weights = False
         self._named, self._called, self._built = Weakly(), Weakly(), Weakly()
 
     @property
     def has_named(self) -> bool:
         return bool(self._named)
-
-    @property
-    def has_weights(self) -> bool:
-        modules = (each() for each in (*self._named, *self._built))
-        return any(module is not None and next(module.parameters(), None) is not None for module in modules)
 
     def name(self, model: Any) -> bool:
         return self._named.add(unwrapped(model))
@@ -55,7 +51,8 @@ class Roster:
     def called(self, module: Any) -> bool:
         return (self.finds_all or not self._named) and self._called.add(unwrapped(module))
 
-    def built(self, module: Any, child: Any = None) -> None:
+    def built(self, module: Any, child: Any, is_parameter: bool) -> None:
+        self.has_built_weights |= is_parameter
         self._built.add(module)
         self._built.discard(id(child))
 

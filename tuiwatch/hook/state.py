@@ -96,6 +96,8 @@ class State:
 
     def out_of_memory(self, index: int, request_bytes: int, free_bytes: int | None) -> None:
         """On the thread that asked for the memory, which in backward is one of autograd's own."""
+        if free_bytes is None and not self._has_new_oom(index):
+            return  # the job has only copied an exception
         self.detector.cut_short()
         self.census.take_if_affordable()
         allocator = next((each for each in self.devices() if each.device == f"cuda:{index}"), None)
@@ -109,6 +111,14 @@ class State:
             self.ledger.accounts[index].ooms += 1
             step, stage = self.progress.step, self.stages.current
             self.journal.add(Event("oom", time.time(), step, stage, allocator.device, request_bytes, oom=facts))
+
+    def _has_new_oom(self, index: int) -> bool:
+        with self.ledger.lock:
+            self.stages.look()
+            if (account := self.ledger.accounts.get(index)) is None:
+                return False
+            before, account.counter_at_last_oom = account.counter_at_last_oom, account.stats["num_ooms"]
+            return account.counter_at_last_oom not in (0, before)
 
     def _device(self, index: int) -> Allocator:
         allocator = self._counters.allocator(index, self.ledger.accounts[index], self.census.holdings(f"cuda:{index}"))

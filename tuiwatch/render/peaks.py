@@ -14,6 +14,8 @@ from tuiwatch.render.words import clock
 from tuiwatch.units import duration, mib, size
 
 _LABEL_WIDTH = 9
+MOST_EVENTS, MOST_OOMS = 12, 3
+"""In a snapshot or a report. The JSON has them all."""
 
 
 def stage_table(stages: Sequence[Stage], width: int) -> list[Row]:

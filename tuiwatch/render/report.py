@@ -8,7 +8,7 @@ from tuiwatch.render.breakdown import breakdown_pane
 from tuiwatch.render.findings import findings_pane
 from tuiwatch.render.layers import layer_map
 from tuiwatch.render.memory import counters_table, memory_pane
-from tuiwatch.render.peaks import events_pane, post_mortems, stages_pane
+from tuiwatch.render.peaks import MOST_EVENTS, MOST_OOMS, events_pane, post_mortems, stages_pane
 from tuiwatch.render.processes import budgets, hook_notes, job_facts
 from tuiwatch.render.table import Column, table
 from tuiwatch.render.text import BLANK, IN_MIB, Row, clean, flow, labelled, plain_text, row, rule, wrap
@@ -16,8 +16,6 @@ from tuiwatch.render.words import command_line, date, ending_words, known, plura
 from tuiwatch.units import UNKNOWN, duration, mib, size
 
 _GRAPH_HEIGHT = 10
-_MOST_EVENTS = 12
-_MOST_OOMS = 3
 _MOST_FINDINGS = 12
 
 
@@ -114,5 +112,5 @@ def _in_full(rank: Rank, width: int) -> list[Row]:
             rows += [BLANK, *breakdown_pane(device, width)]
             if job.trail:
                 rows += [BLANK, *memory_pane(frame.processes[0], device, history, width, _GRAPH_HEIGHT)]
-    rows += [*post_mortems(job, width, _MOST_OOMS), *events_pane(job, width, _MOST_EVENTS)]
+    rows += [*post_mortems(job, width, MOST_OOMS), *events_pane(job, width, MOST_EVENTS)]
     return [*rows, BLANK, *layer_map(job.models, width)] if job.models else rows

@@ -19,8 +19,6 @@ from tuiwatch.render.users import users_pane
 from tuiwatch.render.words import date, ranges
 
 _GRAPH_HEIGHT = 9
-_MOST_EVENTS = 12
-_MOST_OOMS = 3
 
 
 def snapshot_text(frame: Frame, history: History | None = None, width: int = 80, ascii_only: bool = False) -> str:
@@ -49,11 +47,11 @@ def snapshot_text(frame: Frame, history: History | None = None, width: int = 80,
 
 def _hooked(frame: Frame, process: Process, job: Job, history: History, width: int) -> list[Row]:
     # Loaded only now, which a snapshot with no hooked job is the quicker for.
-    from tuiwatch.render.peaks import peaks_page
+    from tuiwatch.render.peaks import MOST_EVENTS, MOST_OOMS, peaks_page
     from tuiwatch.render.process_page import process_page
 
     rows = [BLANK, *process_page(frame, process, history, width, _GRAPH_HEIGHT if job.devices else 0)]
-    return [*rows, BLANK, *peaks_page(job, width, _MOST_EVENTS, _MOST_OOMS)] if job.events or job.stages else rows
+    return [*rows, BLANK, *peaks_page(job, width, MOST_EVENTS, MOST_OOMS)] if job.events or job.stages else rows
 
 
 def _gpus(frame: Frame, width: int) -> list[Row]:

@@ -29,7 +29,12 @@ class MonitorApp(App[None], inherit_bindings=False):
     ) -> None:
         driver = driver_for(terminal, on_drained=self._wake, on_hang_up=partial(shutdown.begin, signal.SIGHUP))
         super().__init__(driver_class=driver, ansi_color=True)
-        self._controller, self._terminal, self._sampler, self._exit_signal = controller, terminal, sampler, shutdown
+        self._controller, self._terminal, self._sampler, self._orderly_shutdown = (
+            controller,
+            terminal,
+            sampler,
+            shutdown,
+        )
         self._canvas = Canvas(controller.rows, partial(write_to_driver, self), colour=colour)
         self.failure: BaseException | None = None
         # The first follows the mount, so nothing need be scheduled before there is a loop.
@@ -44,7 +49,7 @@ class MonitorApp(App[None], inherit_bindings=False):
         loop = self._event_loop = asyncio.get_running_loop()
         self._app_context = contextvars.copy_context()
         loop.set_exception_handler(self._fail)
-        self._sampler.notify = self._exit_signal.notify = self._controller.notify = self._wake
+        self._sampler.notify = self._orderly_shutdown.notify = self._controller.notify = self._wake
         loop.add_signal_handler(signal.SIGTSTP, partial(self._suspend, whole_group=False))
         loop.add_signal_handler(signal.SIGCONT, self._redraw)
         loop.add_signal_handler(signal.SIGWINCH, self._redraw)
@@ -55,7 +60,8 @@ class MonitorApp(App[None], inherit_bindings=False):
         if isinstance(event, events.Paste):
             self._press(PASTE + event.text)
         elif isinstance(event, events.Key):
-            self._press(event.character if event.character and event.character.isprintable() else event.key)
+            for key in _key_names(event):
+                self._press(key)
         else:
             await super().on_event(event)
 
@@ -85,7 +91,7 @@ class MonitorApp(App[None], inherit_bindings=False):
         while self._keys and self._sampler.answered and not self._quitting:
             if not self._controller.press(self._keys.popleft()):
                 self._quit()
-        if self._exit_signal.status is not None or self._sampler.error:
+        if self._orderly_shutdown.status is not None or self._sampler.error:
             self._quit()
         elif not self._terminal.stalled:
             self._canvas.update()
@@ -113,3 +119,9 @@ class MonitorApp(App[None], inherit_bindings=False):
 
     def _announce_size(self) -> None:
         self.post_message(events.Resize.from_dimensions(self._terminal.size, None))
+
+
+def _key_names(event: events.Key) -> list[str]:
+    """The controller's names for a key. Alt is bound to nothing, and is how a quick Esc and a letter arrive."""
+    name = event.character if event.character and event.character.isprintable() else event.key.removeprefix("alt+")
+    return ["escape", name] if event.key.startswith("alt+") else [name]

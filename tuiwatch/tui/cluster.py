@@ -13,12 +13,13 @@ from tuiwatch.render.jobs import grid_columns
 from tuiwatch.render.text import Row, exactly, finish
 from tuiwatch.tui.controller import Controller, saving
 from tuiwatch.tui.keys import moves
+from tuiwatch.tui.player import KEYS as TIME_KEYS
 
 _PAGES = {"?": "help", "h": "help", "f": "findings"}
 
 
 class ClusterController:
-    """Safe to call from any thread. With `local`, it starts inside its one host, and `r` comes out to the jobs."""
+    """Safe to call from any thread. With `local`, as in a replay, it starts in its one host, and `r` shows the jobs."""
 
     def __init__(
         self,
@@ -68,6 +69,8 @@ class ClusterController:
                     self._show_jobs()
             elif key in ("q", "ctrl+c"):
                 return False
+            elif self._only and self._only.is_replay and key in TIME_KEYS:
+                self._only.press(key)
             else:
                 self._view = self._after(key, replace(self._view, message=""))
             return True
@@ -77,7 +80,9 @@ class ClusterController:
             if self._inside:
                 return self._inside.rows(width, height)
             self._size = width, height
-            rows, scroll = cluster_screen(self._cluster(), self._view, width, height)
+            bar = self._only.time_bar(width, height) if self._only else []
+            rows, scroll = cluster_screen(self._cluster(), self._view, width, height - len(bar))
+            rows[-1:-1] = bar
             self._view = replace(self._view, scroll=scroll)
             return finish(exactly(rows, height), width, self._ascii_only)
 

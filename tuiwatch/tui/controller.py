@@ -94,7 +94,7 @@ class Controller:
     def rows(self, width: int, height: int) -> list[Row]:
         with self._lock:
             if shown := self._shown():
-                bar = [playback_row(self._player.position, width)] if self._player and height > 3 else []
+                bar = self.time_bar(width, height)
                 rows, scroll = screen(*shown, self._view, width, height - len(bar), self._reader.reading)
                 rows[-1:-1] = bar
                 if request := self._view.request:
@@ -118,9 +118,16 @@ class Controller:
         view = self._view
         return self.takes_commands and view.page == "overview" and not (view.search or view.tagged)
 
+    @property
+    def is_replay(self) -> bool:
+        return self._player is not None and self._rewind is None
+
+    def time_bar(self, width: int, height: int) -> list[Row]:
+        return [playback_row(self._player.position, width)] if self._player and height > 3 else []
+
     def open(self, pid: int) -> None:
         with self._lock:
-            self._view = replace(self._view, page="overview", pid=pid, gpu_index=None, device=None, search="")
+            self._view = replace(_turned_to(self._view, pid), page="overview")
 
     def _shown(self) -> tuple[Frame, History] | None:
         if self._player:
@@ -154,7 +161,7 @@ class Controller:
             return view
         message, pid = self._player.press(key)
         if pid is not None and pid != view.pid:
-            view = replace(view, pid=pid, gpu_index=None, device=None, search="", scroll=0, tree=TreeView())
+            view = _turned_to(view, pid)
         return replace(view, message=message)
 
     def _after(self, key: str, view: View, frame: Frame, history: History) -> View:
@@ -181,6 +188,10 @@ class Controller:
             text = snapshot_text(frame, history, ascii_only=self._ascii_only)
             return replace(view, message=saving(self._actions.save_snapshot, text))
         return navigate(view, key, frame, self._page_rows)
+
+
+def _turned_to(view: View, pid: int) -> View:
+    return replace(view, pid=pid, gpu_index=None, device=None, search="", scroll=0, tree=TreeView())
 
 
 def saving(save_snapshot: Callable[[str], str], text: str) -> str:

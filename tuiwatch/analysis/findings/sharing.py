@@ -8,8 +8,8 @@ from tuiwatch.model.frame import Frame, GpuUse, Process
 from tuiwatch.model.job import Job
 from tuiwatch.units import GIB, MIB, duration, named_gpus, size
 
-_USUAL_CONTEXT_BYTES = 640 * MIB
-_LARGEST_CONTEXT_BYTES = 1600 * MIB
+_SURELY_A_CONTEXT_BYTES = 640 * MIB
+_PERHAPS_A_CONTEXT_BYTES = 1600 * MIB
 _TRIFLE_BYTES = 32 * MIB
 
 
@@ -58,10 +58,10 @@ def _are_stray(process: Process, home: GpuUse, others: list[GpuUse], is_rank: bo
     if any(use.sm_percent for use in others) or not all(sizes):
         return False
     # Size alone cannot tell a large context from the last few layers of a model.
-    if max(sizes) <= _USUAL_CONTEXT_BYTES:
+    if max(sizes) <= _SURELY_A_CONTEXT_BYTES:
         return bool(home.sm_percent) or (home.used_bytes or 0) >= 2 * max(sizes)
     is_busy = bool(home.sm_percent) and (home.used_bytes or 0) >= 1.5 * max(sizes)
-    return is_busy and (is_rank or (len(sizes) > 1 and len(set(sizes)) == 1 and sizes[0] <= _LARGEST_CONTEXT_BYTES))
+    return is_busy and (is_rank or (len(sizes) > 1 and len(set(sizes)) == 1 and sizes[0] <= _PERHAPS_A_CONTEXT_BYTES))
 
 
 def _stray_by_hook(job: Job, home: GpuUse, others: list[GpuUse], is_rank: bool) -> bool:
