@@ -62,17 +62,17 @@ def test_near_cap_starts_at_nine_tenths():
 @pytest.mark.parametrize(
     ("ending", "time", "word"),
     [
-        (None, NOW, "caught"),
-        (Ending(NOW), NOW - 60, "caught"),
-        (Ending(NOW), NOW, "then the job ended"),
-        (FATAL, NOW, "fatal"),
-        (Ending(NOW, "KeyError: 1"), NOW - 60, "caught"),
-        (Ending(NOW, killed=True), NOW, "then the job ended"),
+        (None, NOW, "caught, 7 times"),
+        (Ending(NOW), NOW - 60, "caught, 7 times"),
+        (Ending(NOW), NOW, "7 times, just before the job ended"),
+        (FATAL, NOW, "fatal, 7 times"),
+        (Ending(NOW, "KeyError: 1"), NOW - 60, "caught, 7 times"),
+        (Ending(NOW, killed=True), NOW, "7 times, just before the job ended"),
     ],
 )
 def test_a_device_gets_one_oom_finding_with_its_count_and_outcome(ending, time, word):
     (only,) = found({"ooms": 7}, events=(oom(time=NOW - 99), oom(time=time)), ending=ending)
-    assert f"({word}, 7 times)" in only.message and "train.py:42" in only.message
+    assert f"({word})" in only.message and "train.py:42" in only.message
 
 
 @pytest.mark.parametrize(
@@ -95,3 +95,19 @@ def test_an_ooms_advice_fits_its_cause_stage_and_breakdown(event, advice):
 def test_a_stall_says_where_the_main_thread_is_and_outranks_a_leak():
     stalled, _ = found({"growth": Growth(MIB, 14)}, stall=STALL, step=12)
     assert all(part in stalled.message for part in ("1m30s", "step 12", "train.py:7", "queue.py:171"))
+
+
+@pytest.mark.parametrize(("stage", "blamed"), [("eval", True), ("validation", True), ("forward", False), (None, False)])
+def test_eval_with_gradients_is_blamed_only_for_an_oom_in_an_evaluation(stage, blamed):
+    first, *_ = found(events=(oom(stage=stage),), eval_with_grad=EvalWithGrad("Net"))
+    assert ("no_grad" in first.advice) == blamed
+
+
+def test_a_request_beyond_the_card_is_neither_a_full_card_nor_fragmentation():
+    [only] = found({"retries": 1, "ooms": 1, "split_bytes": GIB}, events=(oom(request=900 * GIB),))
+    assert "more than the card had left, 1.00 GiB of 79.00 GiB" in only.message
+
+
+def test_a_leak_is_named_as_what_left_the_cache_in_pieces():
+    first, *_ = found(events=(oom("fragmentation", growth=Growth(MIB, 14)),))
+    assert "a leak had filled the card" in first.message and "Stop the leak" in first.advice

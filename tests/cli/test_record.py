@@ -183,4 +183,6 @@ def test_reruns_and_double_recordings_do_not_add_up_and_a_failed_run_fails_the_g
     run("once", NOW), run("twice", NOW), run("twice", NOW), run("twice", NOW + 99), run("failed", NOW, exit_status=1)
     assert (report(tmp_path / "twice")["samples_per_s"], len(report(tmp_path / "twice")["ranks"])) == (50, 2)
     gate = tuiwatch("compare", "once", "twice", "failed", "--fail-over=5%", cwd=tmp_path)
-    assert (gate.returncode, gate.stderr) == (1, "tuiwatch: failed: Failed is 1, and was 0 in once.\n")
+    warning, failure = gate.stderr.splitlines()
+    assert "twice holds several runs" in warning
+    assert (gate.returncode, failure) == (1, "tuiwatch: failed: Failed is 1, and was 0 in once.")

@@ -6,8 +6,10 @@ import time
 import pytest
 
 from support.commands import GIB, tuiwatch
-from support.frames import NOW, job, oom, stages
+from support.frames import NOW, frame, job, oom, stages
+from support.recordings import record
 from tuiwatch.model.job import Ending, Pace
+from tuiwatch.model.recording import Header
 from tuiwatch.wire.jobs import message
 
 
@@ -64,3 +66,19 @@ def test_a_job_without_an_ending_runs_only_if_its_own_process_lives(report, host
         words
         in report([job(host=host or socket.gethostname(), pid=pid or os.getpid(), started=then, time=then)]).stdout
     )
+
+
+def test_a_job_that_failed_beside_the_latest_is_named_and_can_be_shown(report):
+    failed = job(pid=7, time=NOW - 9, ending=Ending(NOW - 9, "KeyError: 3"))
+    jobs = [failed, job(pid=5, time=NOW - 900, ending=Ending(NOW - 900, "old")), job(ending=Ending(NOW))]
+    latest = report(jobs)
+    assert "PID 100 ended" in latest.stdout and latest.stderr.endswith("report --pid 7\n") and "5" not in latest.stderr
+    assert "PID 7 failed: KeyError: 3" in report(jobs, "--pid", 7).stdout
+    assert "The latest are: 100, 7, 5." in report(jobs, "--pid", 8).stderr
+    assert report(jobs, "").returncode == 2
+
+
+def test_two_runs_in_one_directory_are_said_to_be_two(tmp_path):
+    for start in (0, 100):
+        record(tmp_path / "r", [frame(time=NOW + start + second) for second in range(2)], Header("a", ("train",)))
+        assert ("several runs" in tuiwatch("report", tmp_path / "r").stderr) == bool(start)

@@ -37,6 +37,8 @@ def test_without_a_driver_the_reason_reads_as_a_paragraph_and_the_demo_is_offere
     [
         *((f"--interval={value}", "expected seconds") for value in ("0", "-1", "nan", "inf", "soon")),
         ("--gpu 0,,1", "expected whole numbers"),
+        ("--gpu 3-1", "expected whole numbers"),
+        ("--gpu 2-4", "no GPU 4"),
         ("--pid me", "expected whole numbers"),
         ("--user ,", "expected names"),
         ("--gpu 2,9", "no GPU 9"),
@@ -66,3 +68,7 @@ def test_a_full_disk_behind_stdout_is_told_in_one_line(machine):
     with open("/dev/full", "w") as full:
         result = subprocess.run([TUIWATCH, "snapshot"], env=machine().env(), stdout=full, stderr=subprocess.PIPE)
     assert (result.returncode, result.stderr) == (1, b"tuiwatch: cannot write the output: No space left on device.\n")
+
+
+def test_options_that_hide_every_process_say_so(machine):
+    assert "which hide 1 process." in tuiwatch("--user", "nobody", env=machine("titanx4").env()).stdout

@@ -92,3 +92,9 @@ def test_a_fraction_is_the_allocators_own_limit_and_an_oom_is_blamed_on_it(gpu, 
 def test_without_a_gpu_a_budget_says_so(script):
     job = script("import tuiwatch; made = tuiwatch.budget(); pause(cap=made.cap_bytes, told=str(made))")
     assert job.next() == {"cap": None, "told": "no cap: there is no GPU, or tuiwatch is disabled"}
+
+
+def test_a_share_given_as_the_reserve_is_pointed_out_and_the_job_goes_on(machine, script):
+    job = script("import torch, tuiwatch; pause(cap=tuiwatch.budget(0.5).cap_bytes)", machine("wsl").env(cuda=True))
+    assert round(job.next()["cap"] / MIB) == 24082
+    assert "write fraction=0.5" in job.stderr

@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 from rich.cells import cell_len
 
 from support.commands import GIB
-from support.frames import NOW, allocator, frame, gpu, job, process, values
+from support.frames import NOW, allocator, frame, gpu, job, layer, process, stages, values, weight
 from tuiwatch.analysis.history import History
 from tuiwatch.model.frame import Frame, GpuUse
 from tuiwatch.model.job import Event, Reading
+from tuiwatch.model.layers import Model
 from tuiwatch.render.document import snapshot_document
 from tuiwatch.render.screen import screen
 from tuiwatch.render.snapshot import snapshot_text
@@ -115,3 +116,19 @@ def test_a_snapshot_shows_what_a_process_holds_on_each_of_its_gpus():
     spread = process(gpus=(GpuUse(0, 7252 << 20), GpuUse(1, 195 << 20)))
     text = snapshot_text(frame([gpu(0), gpu(1)], [spread]))
     assert "GPU 0 7252 MiB" in text and "GPU 1 195 MiB" in text
+
+
+@pytest.mark.parametrize("size", [(80, 24), (140, 30), (160, 50)])
+def test_a_graph_has_room_and_its_scale_ends_at_its_highest_figure(size):
+    shown = lines(
+        frame(processes=[process(job=job(stages=stages(a=GIB, b=GIB, c=GIB)))]), width=size[0], height=size[1]
+    )
+    top = next(y for y, line in enumerate(shown) if "3.4G┤" in line)
+    column = shown[top].index("┤")
+    assert sum(line[column : column + 1] in ("┤", "│") for line in shown[top:]) >= 4
+
+
+def test_a_narrow_layer_pane_shrinks_its_names_rather_than_cut_every_row():
+    tied = layer("transformer.word_embeddings", weight("w")), layer("head", tied_to="transformer.word_embeddings")
+    shown = lines(frame(processes=[process(job=job(models=(Model("Net", tied),)))]))
+    assert any("embeddings" in line for line in shown) and not any(line.endswith("…") for line in shown)

@@ -98,7 +98,7 @@ def test_the_live_monitor_scrolls_back_within_bounded_memory_and_returns(monkeyp
 
     assert NOW < past.start < NOW + 540
     assert "step 538" in after("{[") and "HISTORY" in after("")
-    assert "not available" in after("K")
+    assert "This is the past" in after("K")
     controller.show(at(600))
     assert "step 600" in after("G") and "HISTORY" not in after("")
 

@@ -14,11 +14,16 @@ def defragment(job: Job) -> str:
     return "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
 
 
+def blames_eval(job: Job, stage: str | None) -> bool:
+    """An evaluation with gradients on explains only what happens in one, under whatever name."""
+    return job.eval_with_grad is not None and stage not in (None, "forward", "backward", "optimizer")
+
+
 def use_less(job: Job, device: Allocator, stage: str | None, request_bytes: int = 0) -> str:
     """The one change that is likely to save most."""
     parts = breakdown(device)
     passing = parts.activations + request_bytes
-    if job.eval_with_grad:
+    if blames_eval(job, stage):
         return "Evaluate under torch.no_grad()."
     if device.growth:
         return "Stop the leak: keep loss.item() or .detach(), not tensors with a graph."

@@ -1,5 +1,6 @@
 """Runs, or nccl-tests logs, side by side. The first is the baseline."""
 
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
@@ -27,7 +28,8 @@ class Figure:
 
     def change_percent(self, place: int) -> float | None:
         base, value = self.values[0], self.values[place]
-        return None if not base or value is None else 100 * (value - base) / abs(base)
+        change = math.inf if not base or value is None else 100 * (value - base) / abs(base)
+        return change if math.isfinite(change) else None
 
 
 def throughput(run: Summary) -> float | None:

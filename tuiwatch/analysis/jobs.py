@@ -39,7 +39,13 @@ class Distributed:
 
     @property
     def worst(self) -> Member:
-        return max(self.members, key=lambda member: member.memory_bytes or 0)
+        """The one that holds most; once all have ended, the one that peaked highest."""
+
+        def weight(member: Member) -> tuple[int, int]:
+            job = member.process.job
+            return member.memory_bytes or 0, (job.peak_allocated_bytes or 0) if job and job.ending else 0
+
+        return max(self.members, key=weight)
 
     @property
     def step(self) -> int | None:

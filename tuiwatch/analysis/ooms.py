@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from tuiwatch.analysis.advice import defragment, use_less
+from tuiwatch.analysis.advice import blames_eval, defragment, use_less
 from tuiwatch.model.job import Event, Job, Neighbour, Oom
 from tuiwatch.units import size
 
@@ -33,14 +33,17 @@ def neighbour_name(neighbour: Neighbour) -> str:
     return f"PID {neighbour.pid}" + (f" ({neighbour.name})" if neighbour.name else "")
 
 
-def explanation(oom: Oom) -> str:
+def explanation(oom: Oom, request_bytes: int | None) -> str:
     device = oom.allocator
     if oom.cause == "fragmentation":
-        return f"fragmentation left {size(device.cache_bytes)} of cache in pieces too small"
+        pieces = f"{size(device.cache_bytes)} of cache in pieces too small"
+        return f"a leak had filled the card, but for {pieces}" if device.growth else f"fragmentation left {pieces}"
     if oom.cause == "cap":
         return f"its own {size(device.cap_bytes)} cap stopped it, with {size(oom.free_bytes)} free"
     if oom.cause == "neighbour":
         return f"neighbours held {size(oom.others_bytes)} of the card"
+    if oom.cause == "full" and (request_bytes or 0) > device.allocated_bytes:
+        return f"that is more than the card had left, {size(oom.free_bytes)} of {size(device.total_bytes)}"
     if oom.cause == "full":
         return f"the card was full, with {size(device.allocated_bytes)} of {size(device.total_bytes)} in tensors"
     return oom.cause
@@ -51,7 +54,7 @@ def oom_advice(job: Job, event: Event) -> str:
     if oom is None:
         return "Use a smaller batch."
     device, request = oom.allocator, event.bytes or 0
-    if device.growth or job.eval_with_grad:  # whatever else is done, memory would fill again
+    if device.growth or blames_eval(job, event.stage):  # whatever else is done, memory would fill again
         return use_less(job, device, event.stage, request)
     if oom.cause == "fragmentation":
         return defragment(job)

@@ -19,8 +19,9 @@ class Selection:
         if not (self.gpus or self.users or self.pids):
             return frame
         processes = tuple(filter(self._includes, frame.processes))
+        frame = replace(frame, processes=processes, hidden_processes=len(frame.processes) - len(processes))
         if not self.gpus:
-            return replace(frame, processes=processes)
+            return frame
         gpus = tuple(gpu for gpu in frame.gpus if gpu.index in self.gpus)
         return replace(frame, gpus=gpus, processes=tuple(map(self._narrow_process, processes)))
 

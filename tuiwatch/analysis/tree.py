@@ -16,6 +16,7 @@ Key = tuple[str, ...]
 
 OFF_GPU = ("cpu", "disk")
 _MOST_REVEALED_TENSORS = 1000
+_DEEPEST = 64
 _FORM = attrgetter("shape", "dtype", "device", "bytes", "trainable", "buffer", "tied_to")
 
 
@@ -46,6 +47,8 @@ class Node:
     def children(self) -> Sequence["Node"]:
         if self.members:
             return self.members
+        if self.path.count(".") >= _DEEPEST:
+            return [self._leaf(tensor) for tensor in self.tensors]
         groups: dict[str, list[Tensor]] = {}
         for tensor in self.tensors:
             groups.setdefault(_head(tensor.name[self.skip :]), []).append(tensor)

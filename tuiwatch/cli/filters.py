@@ -1,10 +1,13 @@
 """The options that choose which GPUs and processes are shown."""
 
 import argparse
+import re
 
 from tuiwatch.analysis.selection import Selection
 from tuiwatch.cli.errors import UserError
 from tuiwatch.model.frame import Frame
+
+_LONGEST_RANGE = 1024
 
 
 def add_filters(parser: argparse.ArgumentParser) -> None:
@@ -43,7 +46,11 @@ def _names(text: str) -> list[str]:
 
 
 def _numbers(text: str) -> list[int]:
-    words = [word.strip() for word in text.split(",")]
-    if not all(word.isdecimal() for word in words):
-        raise argparse.ArgumentTypeError(f"expected whole numbers such as 0,1, not {text!r}")
-    return [int(word) for word in words]
+    """With ranges, as the screens write GPUs."""
+    numbers: list[int] = []
+    for word in text.split(","):
+        match = re.fullmatch(r"(\d{1,20})(?:-(\d{1,20}))?", word.strip())
+        if not match or not 0 <= (last := int(match[2] or match[1])) - int(match[1]) < _LONGEST_RANGE:
+            raise argparse.ArgumentTypeError(f"expected whole numbers such as 0,1 or 0-3, not {text[:80]!r}")
+        numbers += range(int(match[1]), last + 1)
+    return numbers

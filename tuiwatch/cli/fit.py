@@ -22,8 +22,7 @@ from tuiwatch.planning.fit import configs
 from tuiwatch.planning.fit.judge import Judge
 from tuiwatch.planning.gpus import visible
 from tuiwatch.render.fit import fit_document, fit_markdown, fit_text
-from tuiwatch.render.words import ranges
-from tuiwatch.units import GIB
+from tuiwatch.units import GIB, named_gpus
 
 EXAMPLES = """\
   tuiwatch fit --set batch=32,64 --cards 4GiB,8GiB -- train.py --batch {batch}
@@ -153,7 +152,11 @@ def _machine(arguments: argparse.Namespace, template: configs.Template) -> tuple
         free = ",".join(map(str, sorted(indices - busy)))
         advice = f"Choose free ones with CUDA_VISIBLE_DEVICES={free}, or pass" if free else "Wait, or pass"
         who = f"PID {process.pid}" + (f" of {process.user}" if process.user else "")
-        raise UserError(f"GPU {ranges(busy)} is in use, by {who}, and a trial may fill it. {advice} --force.", FAILED)
+        who += " and others" if len({each.pid for each, _ in computing}) > 1 else ""
+        verb, them = ("is", "it") if len(busy) == 1 else ("are", "them")
+        raise UserError(
+            f"{named_gpus(busy)} {verb} in use, by {who}, and a trial may fill {them}. {advice} --force.", FAILED
+        )
     is_shared = others or any((device.memory_used_bytes or 0) > GIB // 8 for device in devices)
     reserve_bytes = arguments.reserve if arguments.reserve is not None else _SHARED_RESERVE_BYTES if is_shared else 0
     total_bytes = devices[0].memory_total_bytes or 0

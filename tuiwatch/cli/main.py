@@ -11,7 +11,6 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from importlib import import_module
 
 from tuiwatch import __version__
@@ -40,9 +39,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except UserError as error:
-        if sys.stderr:
-            with suppress(OSError):
-                print(f"tuiwatch: {error}", file=sys.stderr)
+        from tuiwatch.cli.progress import Progress
+
+        for line in f"tuiwatch: {error}".split("\n"):
+            Progress().say(line)
         return error.status
     except BrokenPipeError:
         # The reader has all that it wants. Python would complain again as it flushes at exit.

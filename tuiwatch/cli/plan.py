@@ -10,7 +10,7 @@ import re
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 
 from tuiwatch.cli.errors import UserError
 from tuiwatch.cli.options import add_output
@@ -128,9 +128,10 @@ def _dtype(text: str) -> str | None:
 
 
 def _half_dtype(text: str) -> str | None:
-    if (name := _dtype(text)) not in ("bfloat16", "float16"):
-        raise argparse.ArgumentTypeError(f"expected bf16 or fp16, not {text!r}")
-    return name
+    with suppress(argparse.ArgumentTypeError):
+        if (name := _dtype(text)) in ("bfloat16", "float16"):
+            return name
+    raise argparse.ArgumentTypeError(f"expected bf16 or fp16, not {text!r}")
 
 
 def _gpus(text: str) -> tuple[Room, ...]:

@@ -13,6 +13,7 @@ from tuiwatch.cli.options import add_output
 from tuiwatch.cli.output import emit, json_text, needs_ascii
 from tuiwatch.cli.progress import Progress
 from tuiwatch.cli.sources import Source, read_source
+from tuiwatch.cli.values import parse_count
 from tuiwatch.collect import procfs
 from tuiwatch.model.job import Ending, Job
 from tuiwatch.places import last_state_directory
@@ -27,19 +28,24 @@ EXAMPLES = """\
   tuiwatch report --json       each rank's peaks, for a script"""
 
 _RECENT_S = 600
+_MOST_NAMED = 8
 # The kernel gives its boot time in whole seconds.
 _CLOCK_SLACK_S = 2
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="DIR | LOG", nargs="?", help="a recording, or nccl-tests output")
+    parser.add_argument("--pid", type=parse_count, help="an earlier job, instead of the latest")
     add_output(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    source = (
-        read_source(arguments.source) if arguments.source else Source(Summary(tuple(map(_rank, _latest_jobs()))), [])
-    )
+    if arguments.source is None:
+        source = Source(Summary(tuple(map(_rank, _latest_jobs(arguments.pid)))), [])
+    elif arguments.pid is None:
+        source = read_source(arguments.source)
+    else:
+        raise UserError("--pid chooses among the latest hooked jobs, so it takes no DIR or LOG.")
     ascii_only = needs_ascii(arguments)
     if arguments.json:
         text = json_text(source.document)
@@ -51,7 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _latest_jobs() -> list[Job]:
+def _latest_jobs(pid: int | None) -> list[Job]:
     directory = last_state_directory()
     try:
         jobs, skipped = read_last_states(directory)
@@ -61,7 +67,17 @@ def _latest_jobs() -> list[Job]:
         Progress().say(f"tuiwatch: {reason}")
     if not jobs:
         raise UserError(f"no job has left its state in {directory}. Start one with: tuiwatch run COMMAND", FAILED)
-    return latest_launch(jobs)
+    if pid is not None and all(job.pid != pid for job in jobs):
+        kept = ", ".join(str(job.pid) for job in sorted(jobs, key=lambda job: -job.time)[:_MOST_NAMED])
+        raise UserError(f"no job with PID {pid} has left its state in {directory}. The latest are: {kept}.")
+    shown = latest_launch(jobs, pid)
+    began = min(job.started for job in shown)
+    failed = [
+        job for job in jobs if job.time >= began and job not in shown and _rank(job).state in ("failed", "killed")
+    ]
+    for job in failed[:_MOST_NAMED] if pid is None else ():
+        Progress().say(f"tuiwatch: another job went wrong meanwhile. See: tuiwatch report --pid {job.pid}")
+    return shown
 
 
 def _rank(job: Job) -> Rank:

@@ -27,7 +27,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--reserve", metavar="SIZE", type=parse_size_option, help="cap the job so that SIZE of each GPU stays free"
     )
-    parser.add_argument("--fraction", metavar="F", type=_fraction, help="cap the job at this share of each GPU")
+    parser.add_argument(
+        "--fraction", metavar="F", type=_fraction, help="cap it at this share too (then SIZE is 1GiB by default)"
+    )
     parser.add_argument("--record", metavar="DIR", help="record the job from start to end, PyTorch or not")
     from_output = "with --record, take a number from the job's output"
     parser.add_argument("--metric", metavar="NAME=REGEX", type=_metric, action="append", default=[], help=from_output)

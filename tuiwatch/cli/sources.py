@@ -1,5 +1,6 @@
 """Reads what `report`, `compare` and `replay` are pointed at."""
 
+import math
 import os
 from typing import NamedTuple
 
@@ -35,9 +36,14 @@ def recordings_in(path: str) -> tuple[list[Recording], list[str]]:
 
 def read_source(path: str) -> Source:
     """A recording or an nccl-tests log. Whatever is skipped is also told on stderr."""
+    if not path:
+        raise UserError("the name of a recording or a log is empty.")
     if os.path.isdir(path) or path.endswith(SUFFIX):
         recordings, skipped = recordings_in(path)
         summary = summarise(recordings)
+        jobs = sorted((each.start, each.end) for each in recordings if each.header.command)
+        if jobs and jobs[-1][0] > max((end for _, end in jobs[:-1]), default=math.inf):
+            Progress().say(f"tuiwatch: {path} holds several runs, which count as one. Give each its own directory.")
         source = Source(summary, skipped + [text for recording in recordings for text in recording.skipped])
     else:
         try:

@@ -135,7 +135,7 @@ def _torch() -> Any:
 
 
 def _compiling() -> bool:
-    return sys.modules.get("torch.compiler") is not None and internals.compiling_test(sys.modules["torch"])()
+    return "torch.compiler" in sys.modules and internals.compiling_test(sys.modules["torch"])()
 
 
 def _awake() -> runtime.Hook | None:
@@ -189,6 +189,8 @@ def _reserve_bytes(reserve: object) -> int:
             return parse_size(reserve)
         except ValueError as error:
             raise ValueError(f"tuiwatch.budget: reserve {error}") from None
+    if isinstance(reserve, float) and 0 < reserve < 1:
+        runtime.say(f"budget() reserves 0 bytes. For a share of the card, write fraction={reserve}")
     if isinstance(reserve, int | float) and not isinstance(reserve, bool) and 0 <= reserve < math.inf:
         return int(reserve)
     raise ValueError(f'tuiwatch.budget: reserve must be a size such as "1GiB", or bytes, not {reserve!r}')

@@ -86,9 +86,13 @@ class Hook:
         self._publisher.save_now()
 
 
-def complain(error: BaseException) -> None:
+def say(text: str) -> None:
     with suppress(OSError, ValueError, AttributeError):
-        sys.stderr.write(f"tuiwatch: the hook is off, and the job goes on ({_in_words(error)})\n")
+        sys.stderr.write(f"tuiwatch: {text}\n")
+
+
+def complain(error: BaseException) -> None:
+    say(f"the hook is off, and the job goes on ({_in_words(error)})")
 
 
 def _in_words(error: BaseException) -> str:

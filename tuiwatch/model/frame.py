@@ -99,6 +99,8 @@ class Frame:
     """The latest of each number that `run --metric` has taken from the job's output."""
     exit_status: int | None = None
     """In the last frame of a recorded job. Below 0, the signal that ended it."""
+    hidden_processes: int = 0
+    """How many the user's options have left out."""
 
     def gpu(self, index: int | None) -> Gpu | None:
         return next((gpu for gpu in self.gpus if gpu.index == index), None)

@@ -31,9 +31,9 @@ def read_last_states(directory: str, since: float = 0) -> tuple[list[Job], list[
     return jobs, skipped
 
 
-def latest_launch(jobs: Sequence[Job]) -> list[Job]:
-    """The newest job and those launched with it, by rank."""
-    newest = max(jobs, key=lambda job: job.time, default=None)
+def latest_launch(jobs: Sequence[Job], pid: int | None = None) -> list[Job]:
+    """The newest job, of all or of those with this PID, and those launched with it, by rank."""
+    newest = max((job for job in jobs if pid in (None, job.pid)), key=lambda job: job.time, default=None)
     if newest is None:
         return []
     ranks = [newest] if newest.launch is None else [job for job in jobs if job.launch == newest.launch]

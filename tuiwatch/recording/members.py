@@ -23,6 +23,7 @@ MAGIC = b"\x1f\x8b\x08"
 _GZIP = 16 + zlib.MAX_WBITS
 _CHUNK_BYTES = 4096
 _OUTPUT_BYTES = 1 << 20
+_LARGEST_MEMBER_BYTES, _MOST_LINES = 256 << 20, 10_000
 
 
 class NewerFormat(WireError):
@@ -100,9 +101,12 @@ class Decoder:
             self.damage = str(error)
 
     def _lines(self) -> Iterator[bytes]:
-        partial = bytearray()
+        partial, size_bytes, count = bytearray(), 0, 0
         for text in self._inflated():
             partial += text
+            size_bytes, count = size_bytes + len(text), count + text.count(b"\n")
+            if size_bytes > _LARGEST_MEMBER_BYTES or count > _MOST_LINES:
+                raise WireError(f"it holds over {_LARGEST_MEMBER_BYTES >> 20} MiB or {_MOST_LINES:,} lines")
             if b"\n" in text:
                 *lines, rest = bytes(partial).split(b"\n")
                 partial = bytearray(rest)

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator
 from tuiwatch.model.collectives import Collective, SizeRow, Timing
 
 _LONGEST_LINE = 4096
-_NUMBER = r"-?(?:\d+\.?\d*(?:e[-+]?\d+)?|inf|nan)"
+_LARGEST = 1e18
+_NUMBER = r"-?(?:\d+(?:\.\d*)?(?:e[-+]?\d+)?|inf|nan)"
 _VALUE = re.compile(rf"(?:{_NUMBER})%?|N/A", re.IGNORECASE)
 _ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 # Another process's message can land in the middle of a row, which then goes on in a later line.
@@ -63,7 +64,7 @@ class _Log:
         if footer := _FOOTER.search(text):
             # The last line of a log that was cut may hold half a number.
             is_whole = line.endswith("\n") or self._agrees(float(footer[1]))
-            self.end_table(float(footer[1]) if is_whole and math.isfinite(float(footer[1])) else None)
+            self.end_table(float(footer[1]) if is_whole and abs(float(footer[1])) < _LARGEST else None)
         elif _HEADER.search(text):
             self.end_table(None)
             self._layout = int("root" in text.split()), 8 if "i_min" in text else 4
@@ -126,6 +127,6 @@ def _timing(words: list[str]) -> Timing | None:
         wrong = None if words[3].upper() == "N/A" else float(words[3])
     except (ValueError, IndexError):
         return None
-    if not math.isfinite(time_us + algbw + busbw) or min(time_us, algbw, busbw) < 0:
+    if not time_us + algbw + busbw < _LARGEST or min(time_us, algbw, busbw) < 0:
         return None
-    return Timing(time_us, algbw, busbw, wrong if wrong is None or math.isfinite(wrong) else None)
+    return Timing(time_us, algbw, busbw, wrong if wrong is None or abs(wrong) < _LARGEST else None)

@@ -12,11 +12,11 @@ from tuiwatch.model.recording import Digest, Header
 from tuiwatch.recording.members import MAGIC, Decoder, NewerFormat
 from tuiwatch.recording.tape import Tape
 from tuiwatch.recording.writer import SUFFIX, Digests, index_path
-from tuiwatch.wire.codec import WireError, decode, loads
+from tuiwatch.wire.codec import WireError, decode, is_number, loads
 from tuiwatch.wire.jobs import MESSAGE_LIMIT_BYTES
 
 _ENTRY = re.compile(
-    rb'\{"offset":(\d{1,18}),"size":(\d{1,9}),"crc":\d+,"digest":\{"start":(\d+\.\d+),"end":(\d+\.\d+)[,}]'
+    rb'\{"offset":(\d{1,18}),"size":(\d{1,9}),"crc":\d+,"digest":\{"start":(\d{1,18}\.\d+),"end":(\d{1,18}\.\d+)[,}]'
 )
 _WINDOW_BYTES = 1 << 18
 _NOT_INDEXED = -1
@@ -90,6 +90,8 @@ class Recording(Tape):
 
     def _read_index(self) -> int:
         """Returns where the indexed members end. The index is only a short cut: what it lacks is scanned."""
+        if not os.path.isfile(index_path(self.path)):  # a pipe would wait for a writer
+            return 0
         end = entry = 0
         with suppress(OSError), open(index_path(self.path), "rb") as file:
             while (line := file.readline(MESSAGE_LIMIT_BYTES)).endswith(b"\n") and (match := _ENTRY.match(line)):
@@ -115,7 +117,7 @@ class Recording(Tape):
         while True:
             decoder = Decoder(self._bytes(offset, window))
             bodies = (record.get("frame") or record.get("change") for record in decoder.records())
-            times = [body["time"] for body in bodies if type(body) is dict and type(body.get("time")) is float]
+            times = [body["time"] for body in bodies if type(body) is dict and is_number(body.get("time"))]
             if decoder.size or decoder.damage or offset + window >= self._length or window > MESSAGE_LIMIT_BYTES:
                 return decoder, times
             window *= 8

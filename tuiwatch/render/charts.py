@@ -88,7 +88,8 @@ class Plot:
 AXIS_WIDTH = 6
 
 
-def with_axis(rows: Sequence[Row], top: str, middle: str) -> list[Row]:
-    labels = {len(rows) // 2: middle} if len(rows) >= 6 else {}
-    labels |= {len(rows) - 1: "0", 0: top}
+def with_axis(rows: Sequence[Row], top: str, middle: str, above: int = 0) -> list[Row]:
+    """`above` rows stand over the one that `top` names."""
+    labels = {above + (len(rows) - above) // 2: middle} if len(rows) >= 6 else {}
+    labels |= {len(rows) - 1: "0", above: top}
     return [((f"{labels.get(y, ''):>5}{'┤' if y in labels else '│'}", "dim"), *spans) for y, spans in enumerate(rows)]

@@ -59,9 +59,11 @@ def details_table(gpus: Sequence[Gpu], width: int) -> list[Row]:
     """The details that one sample can give, for every GPU that has them."""
 
     def pair(title: str, first: str, second: str, spare: int = 0) -> Column[Gpu]:
-        return Column(
-            title, lambda gpu: "/".join(known(getattr(gpu.details, name)) for name in (first, second)), spare=spare
-        )
+        def cell(gpu: Gpu) -> str:
+            values = [getattr(gpu.details, name) for name in (first, second)]
+            return UNKNOWN if values == [None, None] else "/".join(map(known, values))
+
+        return Column(title, cell, spare=spare)
 
     columns: list[Column[Gpu]] = [
         Column("GPU", lambda gpu: str(gpu.index)),

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from tuiwatch.render.text import clean
 
 # Besides Markdown's own marks: what GitHub would turn into a mention, a formula, an emoji or a link.
-_MARKS = re.compile(r"[\\`*_\[\]<>|~#&@$!]|:(?=\S)|(?<=www)\.|^[-+=]|(?<=\d)[.)](?= )")
+_MARKS = re.compile(r"[\\`*_\[\]<>|~#&@$!]|:(?=\S)|(?<=www)\.|^[-+=](?!\d)|(?<=\d)[.)](?= )")
 
 
 def escaped(text: str) -> str:

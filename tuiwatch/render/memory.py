@@ -89,13 +89,20 @@ def _cap_row(device: Allocator, cap_bytes: int, width: int) -> Row:
 
 
 def _plain_graph(points: Sequence[MemoryPoint], width: int, height: int) -> list[Row]:
-    plot = Plot(width - AXIS_WIDTH, height, 1.25 * max([0, *(point.driver_bytes or 0 for point in points)]))
+    plot = _plot(width, height, max([0, *(point.driver_bytes or 0 for point in points)]))
     plot.line(plot.levels(point.driver_bytes for point in points), "green")
     return _framed(plot) if any(point.driver_bytes for point in points) else []
 
 
 def _framed(plot: Plot) -> list[Row]:
-    return with_axis(plot.rows(), short_size(plot.top), short_size(plot.top / 2))
+    """The top row is kept free for the highest marker, so the scale ends below it."""
+    above = min(1, plot.height - 1)
+    highest = plot.top * (plot.height - above) / plot.height
+    return with_axis(plot.rows(), short_size(highest), short_size(highest / 2), above)
+
+
+def _plot(width: int, height: int, highest: int) -> Plot:
+    return Plot(width - AXIS_WIDTH, height, highest * height / max(1, height - 1))
 
 
 def _graph(points: Sequence[MemoryPoint], events: Sequence[Event], width: int, height: int) -> list[Row]:
@@ -103,8 +110,7 @@ def _graph(points: Sequence[MemoryPoint], events: Sequence[Event], width: int, h
     placed = _place(points, peaks)
     sizes = [max(point.allocated_bytes or 0, point.reserved_bytes or 0, point.driver_bytes or 0) for point in points]
     peak = max([0, *(event.bytes or 0 for event in placed.values())])
-    # The top row is kept free for the highest marker.
-    plot = Plot(width - AXIS_WIDTH, height, max([peak, *sizes]) * height / max(1, height - 1))
+    plot = _plot(width, height, max([peak, *sizes]))
     start = plot.width - len(points)
     reserved = plot.levels(point.reserved_bytes for point in points)
     driver = plot.levels(point.driver_bytes for point in points)

@@ -2,6 +2,7 @@
 
 from tuiwatch.model.frame import Frame
 from tuiwatch.render.text import Row, wrap
+from tuiwatch.render.words import plural
 
 
 def driver_notice(frame: Frame, width: int) -> list[Row]:
@@ -11,6 +12,8 @@ def driver_notice(frame: Frame, width: int) -> list[Row]:
 
 
 def no_processes(frame: Frame) -> str:
+    if frame.hidden_processes:
+        return f"None matches --gpu, --user or --pid, which hide {plural(frame.hidden_processes, 'process')}."
     if frame.driver.error and not frame.gpus:
         return "No hooked job is running. To try tuiwatch without a GPU: tuiwatch demo"
     return "No process is using a GPU."

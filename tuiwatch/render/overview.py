@@ -25,6 +25,7 @@ from tuiwatch.render.view import View, is_tagged, selected, selected_device
 
 _WIDE = 140
 _CURSOR_WIDTH = 1
+_LEAST_GRAPH_ROWS = 7
 
 
 def overview(frame: Frame, history: History, view: View, width: int, height: int) -> list[Row]:
@@ -176,8 +177,10 @@ def _side_panes(
     if device and device.reserved_bytes and height - len(rows) >= 14:
         rows += [*breakdown_pane(device, width), *gap]
     if process.job:
-        stages = stages_corner(process.job, device.device if device else None, width, (height - len(rows)) // 3 + 1)
+        room = min((height - len(rows)) // 3 + 1, height - len(rows) - _LEAST_GRAPH_ROWS)
+        stages = stages_corner(process.job, device.device if device else None, width, room)
         rows += [*stages, *gap] if stages else []
-    below = [*gap, *_layers(process, width, (height - len(rows)) // 2)] if with_layers else []
+    room = min((height - len(rows)) // 2, height - len(rows) - _LEAST_GRAPH_ROWS)
+    below = [*gap, *_layers(process, width, room)] if with_layers and room >= 4 else []
     graph = memory_pane(process, device, history, width, height - len(rows) - len(below))
     return rows + graph + below

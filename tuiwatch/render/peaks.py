@@ -97,7 +97,7 @@ def _post_mortem(job: Job, event: Event, width: int) -> list[Row]:
         held = breakdown_rows(oom.allocator, max(1, width - _LABEL_WIDTH))
         rows += [row((("" if y else "Held").ljust(_LABEL_WIDTH), "dim"), *spans) for y, spans in enumerate(held)]
         rows += fact("Card", _card(oom)) + fact("Others", _others(oom))
-        why = explanation(oom)
+        why = explanation(oom, event.bytes)
         rows += fact("Cause", why if why.startswith(oom.cause) else f"{oom.cause}: {why}", "bold red")
     return rows + fact("Advice", oom_advice(job, event), "bold")
 

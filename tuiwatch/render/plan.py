@@ -52,8 +52,10 @@ def _placement(plan: Plan) -> str:
     weights = f"{size(plan.model.bytes)} of weights"
     if plan.fits is None:
         return f"{weights}. No GPU was found, so placement needs --gpus, such as --gpus 2x24GiB."
-    gpus = f"{plural(sum(map(bool, plan.limits.values())), 'GPU')} with {size(sum(plan.limits.values()))} of room"
+    offered = sum(map(bool, plan.limits.values()))
+    gpus = f"{plural(offered, 'GPU')} with {size(sum(plan.limits.values()))} of room"
     if plan.fits:
+        gpus = gpus if len(plan.model.devices) >= offered else f"{len(plan.model.devices)} of the {gpus}"
         return f"Fits: {weights} on {gpus}. Nothing goes to the CPU. Activations and any KV cache come on top."
     names = folded_names(layer.name for layer in plan.model.layers if "cpu" in layer.devices)
     listed = ", ".join(names[:_MOST_NAMES]) + (", …" if len(names) > _MOST_NAMES else "")

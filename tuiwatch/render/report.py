@@ -47,6 +47,7 @@ def _run(summary: Summary, width: int) -> list[Row]:
         top = next(rank.job for rank in summary.ranks if rank.peak_used_bytes == most)
         name = f"PID {top.pid}" if top.rank is None else f"rank {top.rank}"
         span = f"{mib(least)}–{mib(most)} MiB over ranks, the most in {name} on {top.host}"
+        span = f"{mib(most)} MiB in each rank" if least == most else span
         rows += wrap(f"Peak memory by the driver: {span if len(summary.ranks) > 1 else mib(most) + ' MiB'}.", width)
     facts = {
         "recorded": duration(summary.end - summary.start),
@@ -65,7 +66,8 @@ def _run(summary: Summary, width: int) -> list[Row]:
 
 def _fate(rank: Rank, recorded: bool) -> str:
     job = rank.job
-    age = duration((job.ending.time if job.ending else job.time) - job.started)
+    age = duration((job.ending.time if job.ending else job.time) - (rank.started or job.started))
+    age += " under the hook" if rank.hooked and rank.started is None else ""
     if job.ending:
         return f"After {age}, PID {job.pid} {ending_words(job.ending)}"
     if job.hook_fault:
@@ -93,7 +95,8 @@ def _ranks(summary: Summary, width: int) -> list[Row]:
     if summary.start is not None:
         columns.insert(5, Column("Driver", lambda rank: mib(rank.peak_used_bytes)))
     least, most = extremes(rank.peak_allocated_bytes for rank in summary.ranks)
-    totals = [] if most is None else [row(f"Tensors peak from {size(least)} to {size(most)}.")]
+    span = f"at {size(most)}" if least == most else f"from {size(least)} to {size(most)}"
+    totals = [] if most is None else [row(f"Tensors peak {span}.")]
     totals += [] if summary.samples_per_s is None else [row(f"{summary.samples_per_s:,.1f} samples/s in all.")]
     heading = rule(plural(len(summary.ranks), "rank"), width, IN_MIB)
     return [heading, *table(columns, summary.ranks, width), *flow(totals, width)]

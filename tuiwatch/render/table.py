@@ -9,6 +9,8 @@ from tuiwatch.render.text import Row, Span, cells, crop, crop_start, fit
 T = TypeVar("T")
 Cell = str | Span
 
+_NARROWEST = 9
+
 
 @frozen
 class Column(Generic[T]):
@@ -98,6 +100,10 @@ def _widths(columns: Sequence[Column[T]], wanted: list[int], width: int) -> tupl
         if columns[place].spare and sum(widths.values()) + len(widths) - 1 > width:
             del widths[place]
     room = width - sum(widths.values()) - len(widths) + 1
+    # With nothing left to drop, what can shrink goes on shrinking, the widest first.
+    while room < 0 and (flexible := [place for place in widths if columns[place].least and widths[place] > _NARROWEST]):
+        widths[max(flexible, key=widths.__getitem__)] -= 1
+        room += 1
     # Text is shown whole before a drawing grows.
     for place in widths:
         if columns[place].cell and room > 0:

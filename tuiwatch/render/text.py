@@ -16,6 +16,7 @@ _DRAWING = "─│┬┴┤╌━■□▪·▁▂▃▄▅▆▇█▓▒░▼
 _DRAWING_IN_ASCII = "-|+++-=#=*._.,:=+##%+:v^<>>vx~><^v><~ -*o`|..''"
 _TO_ASCII = str.maketrans(_DRAWING, _DRAWING_IN_ASCII)
 _NARROW = frozenset(_DRAWING).union(map(chr, range(32, 127)))
+_LONGEST_PARAGRAPH = 20_000
 _ESCAPES = {"\n": "\\n", "\r": "\\r", "\t": "\\t", "\x1b": "\\e"}
 
 
@@ -23,7 +24,9 @@ def clean(text: str) -> str:
     """Text that a terminal only prints: control characters are spelled out."""
     if text.isascii() and text.isprintable():
         return text
-    return "".join(map(_printable, unicodedata.normalize("NFC", text)))
+    # In pieces, since normalising takes the square of a run of combining marks.
+    pieces = (unicodedata.normalize("NFC", text[start : start + 512]) for start in range(0, len(text), 512))
+    return "".join(map(_printable, "".join(pieces)))
 
 
 def _printable(char: str) -> str:
@@ -141,7 +144,7 @@ def wrap(text: str, width: int, style: str = "", lead: Span = ("", "")) -> list[
     indent = cells(lead[0])
     room = max(2, width - indent)
     lines: list[str] = []
-    rest = clean(text)
+    rest = clean(text[:_LONGEST_PARAGRAPH]) + "…" * (len(text) > _LONGEST_PARAGRAPH)
     while cells(rest[: room + 1]) > room:
         head = _head(rest, room)
         space = rest.rfind(" ", 1, len(head) + 1)

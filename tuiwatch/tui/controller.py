@@ -178,6 +178,8 @@ class Controller:
         if key == "K" and not view.typing:
             if self._readonly:
                 return replace(view, message="Signals are off under --readonly.")
+            if self._player and self._actions.send_signal:
+                return replace(view, message="This is the past. Press G first.")
             if send is None:
                 return replace(view, message="Signals are not available: this is no live monitor of this machine.")
             return ask(view, self._drawn_frame or frame)

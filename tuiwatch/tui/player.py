@@ -142,13 +142,14 @@ class Player:
             return Outcome(f"No {'later' if forward else 'earlier'} {_NAMES.get(kind, kind)}.")
         self.playing = False
         self.seek(moment.time)
-        what = f"finding {moment.finding}" if moment.finding else _NAMES.get(moment.kind, moment.kind)
+        what = f"the {moment.finding} finding" if moment.finding else _NAMES.get(moment.kind, moment.kind)
         return Outcome(f"Here: {what}" + ("." if moment.pid is None else f" of PID {moment.pid}."), moment.pid)
 
     def _moments(self, forward: bool) -> Iterator[Moment]:
-        line, until = self._timeline, self._frame.time - 1e-4
+        line, until, span_s = self._timeline, self._frame.time - 1e-4, 10.0 * _MINUTE_S
         if forward:
             yield from line.moments(self._frame.time + 1e-4)
         while not forward and until >= line.start:
-            yield from reversed(list(line.moments(until - 10 * _MINUTE_S, until)))
-            until -= 10 * _MINUTE_S
+            yield from reversed(list(line.moments(until - span_s, until)))
+            # A clock that was set on may have left a gap of years.
+            until, span_s = until - span_s, 2 * span_s

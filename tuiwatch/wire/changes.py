@@ -6,6 +6,7 @@ list whose items are an old item's place, a place and a change to it, or a whole
 """
 
 import dataclasses
+from collections import Counter
 from functools import cache
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -15,6 +16,7 @@ from tuiwatch.wire.codec import WireError, field_decoders
 T = TypeVar("T")
 
 _IDENTITIES = ("pid", "index", "name", "device")
+_MOST_REPEATED = 200_000
 
 
 def change(old: object, new: object) -> dict[str, Any]:
@@ -61,6 +63,7 @@ def changed(old: T, difference: object) -> T:
             values[place] = decode(before + value)
         elif type(before) is tuple and type(value) is list:
             values[place] = tuple([_item(before, entry, decode) for entry in value])
+            _check_repeats(before, value)
         else:
             values[place] = changed(before, value)
     made: T = kind(*values)
@@ -74,6 +77,24 @@ def _item(before: tuple[Any, ...], entry: Any, decode_list: Any) -> Any:
     if type(place) is not int or not 0 <= place < len(before):
         raise WireError("a change names an item that is not there")
     return before[place] if inner is None else changed(before[place], inner)
+
+
+def _check_repeats(before: tuple[Any, ...], entries: list[Any]) -> None:
+    """Items with one identity share a place. Repeats within repeats would make a few bytes into billions of items."""
+    places = [entry if type(entry) is int else entry[0] for entry in entries if type(entry) is not dict]
+    if len(set(places)) == len(places):
+        return
+    # What a change puts into an item is paid for by its own bytes.
+    waiting, count = [before[place] for place, times in Counter(places).items() for _ in range(times - 1)], 0
+    while waiting:
+        item = waiting.pop()
+        if type(item) is tuple:
+            waiting += item
+            count += len(item)
+        elif hasattr(item, "__dataclass_fields__"):
+            waiting += _fields(item.__class__)[1](item)
+        if count > _MOST_REPEATED:
+            raise WireError("a change repeats too much")
 
 
 def _list_change(before: tuple[Any, ...], after: tuple[Any, ...]) -> list[Any]:

@@ -5,7 +5,6 @@ A field at its default is left out and an unknown field is ignored, so releases 
 
 import dataclasses
 import json
-import math
 import types
 import typing
 from collections.abc import Callable, Mapping
@@ -16,6 +15,8 @@ T = TypeVar("T")
 Decoder = Callable[[Any], Any]
 
 _LARGEST_NUMBER = 1 << 64
+# More than the longest line of real content holds. A few bytes of JSON can take twenty times as many in memory.
+_MOST_CONTAINERS, _MOST_VALUES = 2_000_000, 8_000_000
 
 
 class WireError(ValueError):
@@ -27,13 +28,22 @@ def dumps(value: object) -> bytes:
     return json.dumps(value, default=plain, separators=(",", ":"), allow_nan=False).encode()
 
 
-def loads(line: bytes | str) -> Any:
+def loads(line: bytes) -> Any:
+    if len(line) > _MOST_CONTAINERS and (
+        line.count(b"[") + line.count(b"{") > _MOST_CONTAINERS or line.count(b",") > _MOST_VALUES
+    ):
+        raise WireError("it holds too many values")
     try:
         return json.loads(line)
     except RecursionError:
         raise WireError("nested too deeply") from None
     except ValueError:
         raise WireError("not JSON") from None
+
+
+def is_number(value: Any) -> bool:
+    """Finite, and no larger than a 64-bit integer."""
+    return type(value) in (int, float) and abs(value) <= _LARGEST_NUMBER
 
 
 def plain(value: Any) -> dict[str, Any]:
@@ -112,8 +122,7 @@ def _integer(value: Any) -> int:
 
 
 def _number(value: Any) -> float:
-    fits = type(value) in (int, float) and abs(value) <= _LARGEST_NUMBER and math.isfinite(value)
-    return float(value) if fits else _refuse("a number")
+    return float(value) if is_number(value) else _refuse("a number")
 
 
 def _text(value: Any) -> str:

@@ -44,7 +44,8 @@ def xid(frame: Frame) -> Iterator[Finding]:
     for gpu in frame.gpus:
         for each in reversed(gpu.xids):
             meaning, advice = _XIDS.get(each.code, ("an error", "Look it up in NVIDIA's Xid catalog, and read dmesg."))
-            message = f"GPU {gpu.index} had Xid {each.code} {duration(int(frame.time - each.time))} ago: {meaning}."
+            when = f"{duration(age_s)} ago" if (age_s := int(frame.time - each.time)) > 0 else "just now"
+            message = f"GPU {gpu.index} had Xid {each.code} {when}: {meaning}."
             yield Finding("xid", None, (gpu.index,), message, advice)
 
 

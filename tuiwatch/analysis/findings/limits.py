@@ -20,13 +20,14 @@ def oom(frame: Frame) -> Iterator[Finding]:
             device = job.device(name)
             count = max(device.ooms if device else 0, sum(each.device == name for each in oom_events(job)))
             message = f"Out of memory on {name or 'a GPU'}"
-            message += f" ({outcome(job, event) or 'then the job ended'}, {'once' if count == 1 else f'{count} times'})"
+            times, result = "once" if count == 1 else f"{count} times", outcome(job, event)
+            message += f" ({result}, {times})" if result else f" ({times}, just before the job ended)"
             message += f": asked for {size(event.bytes)}"
             message += f" in {event.stage}" if event.stage else ""
             message += "" if event.step is None else f" at step {event.step}"
             if event.oom:
                 message += f", {where(event.oom.place)}" if event.oom.place else ""
-                message += f"; {explanation(event.oom)}"
+                message += f"; {explanation(event.oom, event.bytes)}"
             yield Finding("oom", process.pid, gpus_of(job, name), f"{message}.", oom_advice(job, event))
 
 
@@ -52,7 +53,8 @@ def fragmentation(frame: Frame) -> Iterator[Finding]:
             if event and event.oom and event.oom.cause == "fragmentation":
                 cache = size(event.oom.allocator.cache_bytes)
                 harm = f"{size(event.bytes)} could not be had, with {cache} of cache in pieces"
-            elif device.retries > 0 and split >= max(_LEAST_SPLIT_BYTES, _MUCH_SPLIT * device.reserved_bytes):
+            # A request that fails has retried too.
+            elif device.retries > device.ooms and split >= max(_LEAST_SPLIT_BYTES, _MUCH_SPLIT * device.reserved_bytes):
                 retries = "1 retry" if device.retries == 1 else f"{device.retries} retries"
                 harm = f"{size(split)} of cache is stuck between live tensors, after {retries}"
             else:

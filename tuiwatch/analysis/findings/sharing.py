@@ -24,7 +24,8 @@ def stray_context(frame: Frame) -> Iterator[Finding]:
     for process, uses in spread:
         if (home := homes[process.pid]) is None:
             continue
-        others = [use for use in uses if use is not home]
+        if not (others := [use for use in uses if use.index != home.index]):
+            continue
         # Several processes, each at home on its own GPU and all on one other, are ranks.
         is_rank = _rank(process) is not None or (len(others) == 1 and visitors[others[0].index] > 1)
         if _are_stray(process, home, others, is_rank):

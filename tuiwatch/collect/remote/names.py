@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from itertools import islice, product
+from itertools import product
 
 MOST_HOSTS = 1024
+# A hostfile may name a host once for each of its cores.
+_MOST_WITH_REPEATS = 256 * MOST_HOSTS
 
 _TARGET = re.compile(r"(?:\w[\w.@-]*@)?(?:\w[\w.-]*|[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]+(?:%\w+)?)", re.ASCII)
 _PATTERN = re.compile(r"(?:\[[^\[\]]*\]|[^,\s])+")
@@ -23,9 +25,9 @@ def checked(target: str) -> str:
 
 def distinct(targets: Iterable[str]) -> list[str]:
     found: dict[str, None] = {}
-    for target in targets:
+    for count, target in enumerate(targets):
         found[target] = None
-        if len(found) > MOST_HOSTS:
+        if len(found) > MOST_HOSTS or count > _MOST_WITH_REPEATS:
             raise ValueError(f"that is more than {MOST_HOSTS} hosts")
     return list(found)
 
@@ -40,7 +42,7 @@ def hostfile_hosts(text: str) -> list[str]:
 
 
 def _line(number: int, line: str) -> list[str]:
-    hosts = _SLOTS.sub(r"\1", _SETTING.sub("", line.partition("#")[0].strip()))
+    hosts = _SLOTS.sub(r"\1", _SETTING.sub("", " ".join(line.partition("#")[0].split())))
     try:
         if re.search(r"[^,\s]\s+[^,\s]", hosts):
             raise ValueError(f"expected HOST, HOST slots=8 or HOST:8, not {line.strip()[:80]!r}")
@@ -53,12 +55,12 @@ def _line(number: int, line: str) -> list[str]:
 
 
 def _names(pattern: str) -> Iterator[str]:
-    parts = re.split(r"\[([^\[\]]*)\]", pattern)
-    choices = [distinct(_numbers(part)) if place % 2 else [part] for place, part in enumerate(parts)]
-    names = list(islice(product(*choices), MOST_HOSTS + 1))
-    if len(names) > MOST_HOSTS:
-        raise ValueError(f"that is more than {MOST_HOSTS} hosts")
-    return map("".join, names)
+    choices, count = [], 1
+    for place, part in enumerate(re.split(r"\[([^\[\]]*)\]", pattern)):
+        choices.append(distinct(_numbers(part)) if place % 2 else [part])
+        if (count := count * len(choices[-1])) > MOST_HOSTS:
+            raise ValueError(f"that is more than {MOST_HOSTS} hosts")
+    return map("".join, product(*choices))
 
 
 def _numbers(ranges: str) -> Iterator[str]:

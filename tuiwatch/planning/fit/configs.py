@@ -18,6 +18,8 @@ else:
 
 MOST_CONFIGS = 1000
 _LARGEST_FILE_BYTES = 1 << 20
+_MOST_SHARED_VALUES = 1000
+_MOST_KEY_WORK = 10**7
 _NAME = r"[A-Za-z_][A-Za-z0-9_-]*"
 _PLACEHOLDER = re.compile(rf"\{{\{{({_NAME})\}}\}}|(?<!\$)\{{({_NAME})\}}")
 _ASSIGNMENT = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", re.DOTALL)
@@ -78,6 +80,9 @@ def read_configs(path: str) -> list[Config]:
         is_json = path.lower().endswith(".json") or (
             not path.lower().endswith(".toml") and text.lstrip().startswith("{")
         )
+        # The TOML reader's work grows with the square of a key's parts.
+        if not is_json and sum(line.count(".") ** 2 for line in text.split("\n")) > _MOST_KEY_WORK:
+            raise RecursionError
         data = json.loads(text, parse_float=str) if is_json else tomllib.loads(text, parse_float=str)
         if isinstance(data, dict) and list(data) == ["configs"] and _holds_tables(data["configs"]):
             data = data["configs"]
@@ -99,6 +104,8 @@ def _configs(data: object) -> list[Config]:
         named = [(str(each.pop("name", "")) or None, each) for each in data]
     elif isinstance(data, dict):
         shared = {key: value for key, value in data.items() if not isinstance(value, dict)}
+        if len(shared) > _MOST_SHARED_VALUES or len(data) - len(shared) > MOST_CONFIGS:
+            raise ValueError(f"it may hold {MOST_CONFIGS:,} configurations and {_MOST_SHARED_VALUES:,} shared values")
         named = [(name, shared | table) for name, table in data.items() if isinstance(table, dict)]
     else:
         named = []
@@ -108,7 +115,7 @@ def _configs(data: object) -> list[Config]:
 
 
 def _word(name: str | None, key: str, value: object) -> str:
-    if value is None or isinstance(value, dict | list) or "\0" in str(value):
+    if value is None or isinstance(value, dict | list) or re.search("[\0\ud800-\udfff]", str(value)):
         raise ValueError(f"{key} in {name or 'a configuration'} must be one number, text, true or false")
     return str(value).lower() if isinstance(value, bool) else str(value)
 
