@@ -97,11 +97,13 @@ class Scene:
     keys: tuple[str, ...] = ()
     theme: Theme = DARK
     arguments: tuple[str, ...] = ()
+    sooner_s: int = 0
+    """Before its setting's usual time, so that a narrow graph still holds the first peaks."""
 
 
 SCENES = [
-    Scene("overview", training, (80, 24)),
-    Scene("wide", training, (160, 50)),
+    Scene("overview", training, (80, 24), sooner_s=55),
+    Scene("wide", training, (160, 50), sooner_s=25),
     Scene("job", training, (120, 40), keys=("enter",)),
     Scene("peaks", training, (100, 30), keys=("p",)),
     Scene("light", training, (100, 30), theme=LIGHT),
@@ -126,8 +128,9 @@ def shoot(setting, scenes):
         ]
         for terminal in terminals:
             terminal.wait_for(HOST)
-        time.sleep(WATCH_S[setting])
+        usual = time.monotonic() + WATCH_S[setting]
         for scene, terminal in zip(scenes, terminals, strict=True):
+            time.sleep(max(0, usual - scene.sooner_s - time.monotonic()))
             if scene.keys:
                 terminal.press(*scene.keys)
                 time.sleep(2.5)  # rates that are read only while shown need two samples

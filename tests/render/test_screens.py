@@ -97,6 +97,14 @@ def test_the_graph_labels_each_new_peak_and_draws_the_cap_with_its_headroom():
     assert "◀ eval 3.0G, step 2000" in "\n".join(lines(*later))
 
 
+def test_a_peak_names_its_stage_wherever_it_stands_in_a_narrow_graph():
+    trail = tuple(Reading(NOW - back, "cuda:0", GIB // 2, GIB) for back in range(60, 0, -1))
+    for back in range(1, 40):
+        peak = Event("peak", NOW - back, 200_000, "eval", "cuda:0", 3 * GIB)
+        shown = lines(frame(processes=[process(job=job(events=(peak,), trail=trail))]), width=80, height=24)
+        assert any("eval 3.0G" in line and ("▼" in line or "◀" in line) for line in shown)
+
+
 def test_a_snapshot_has_the_time_host_versions_and_each_jobs_panes():
     text = snapshot_text(frame(processes=[process(job=job(torch_version="2.14.1"))]))
     for part in (

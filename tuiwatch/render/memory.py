@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from itertools import chain
 
 from tuiwatch.analysis.history import History, MemoryPoint
 from tuiwatch.model.frame import Process
@@ -129,13 +130,13 @@ def _graph(points: Sequence[MemoryPoint], events: Sequence[Event], width: int, h
     ooms = sorted(_place(points, [event for event in events if event.kind == "oom"]), reverse=True)
     for place in ooms:
         taken.discard((start + place, plot.height - 1))
-        _write(plot, start + place, plot.height - 1, "×", "OOM", _EVENT_STYLES["oom"], taken)
+        _write(plot, start + place, plot.height - 1, "×", ["OOM"], _EVENT_STYLES["oom"], taken)
     for place, event in sorted(placed.items(), reverse=True):
         if place + 1 not in placed:  # of a run of rising peaks, the last says it all
             y = min(plot.level(event.bytes or 0) + 1, plot.height - 1)
-            _write(plot, start + place, y, "▼", _label(event), _MARKER_STYLE, taken)
+            _write(plot, start + place, y, "▼", _labels(event), _MARKER_STYLE, taken)
     if peaks and not placed:
-        _write(plot, 0, plot.height - 1, "◀", _label(peaks[-1]), _MARKER_STYLE, taken)
+        _write(plot, 0, plot.height - 1, "◀", _labels(peaks[-1]), _MARKER_STYLE, taken)
     return _framed(plot)
 
 
@@ -149,16 +150,19 @@ def _place(points: Sequence[MemoryPoint], events: Sequence[Event]) -> dict[int, 
     return placed
 
 
-def _label(event: Event) -> str:
+def _labels(event: Event) -> list[str]:
+    """The fullest first."""
     stage = clean(event.stage or "peak")
     if cells(stage) != len(stage):
         stage = in_ascii(row(stage))[0][0]
-    return f"{stage[:20]} {short_size(event.bytes)}" + ("" if event.step is None else f", step {event.step}")
+    sized = f"{stage[:20]} {short_size(event.bytes)}"
+    return [sized + ("" if event.step is None else f", step {event.step}"), sized, stage[:20]]
 
 
-def _write(plot: Plot, x: int, y: int, marker: str, label: str, style: str, taken: set[tuple[int, int]]) -> None:
-    """A marker over its column, and a label on the side where no later one stands."""
-    for first, text in ((x, f"{marker} {label} "), (x - len(label) - 2, f" {label} {marker}"), (x, marker)):
+def _write(plot: Plot, x: int, y: int, marker: str, labels: list[str], style: str, taken: set[tuple[int, int]]) -> None:
+    """A marker over its column, and the first label that has room, on the side where no later one stands."""
+    sides = [((x, f"{marker} {label} "), (x - len(label) - 2, f" {label} {marker}")) for label in labels]
+    for first, text in chain(*sides, [(x, marker)]):
         spots = {(first + offset, y) for offset in range(len(text))}
         if first >= 0 and first + len(text) <= plot.width and not spots & taken:
             plot.write(first, y, text, style)
