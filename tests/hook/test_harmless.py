@@ -111,9 +111,10 @@ def test_a_forked_child_neither_publishes_nor_takes_the_socket_away(script):
             sys.exit(0)
         status = os.wait()[1]
         batches = iter(torch.utils.data.DataLoader(range(99), num_workers=2))
-        pause(status=status, first=next(batches).item())
+        # One from each: a worker that has not begun when its parent is killed would never end.
+        pause(status=status, first=[next(batches).item(), next(batches).item()])
     """)
-    assert job.next() == {"status": 0, "first": 0}
+    assert job.next() == {"status": 0, "first": [0, 1]}
     assert len(hook_sockets()) == 1
     assert read_job(job.pid).models[0].parameters == 2
 
