@@ -43,7 +43,7 @@ class Watched:
         seen = b""
         while b"A800" not in seen:
             seen += self.read()
-        self.first_frame_s, self.bytes = time.monotonic() - began, 0
+        self.first_frame_s = time.monotonic() - began
 
     def read(self):
         """A program that asks the terminal something waits for seconds if no answer comes."""
@@ -52,25 +52,25 @@ class Watched:
             os.write(self.terminal, b"\x1b[1;1R" if question.endswith(b"n") else b"\x1b[?62c")
         return data
 
-
-def drain(monitors, seconds):
-    end = time.monotonic() + seconds
-    while (left := end - time.monotonic()) > 0:
-        ready = select.select([each.terminal for each in monitors], [], [], left)[0]
-        for each in monitors:
-            each.bytes += len(each.read()) if each.terminal in ready else 0
+    def drain(self, seconds):
+        """Returns how many bytes came."""
+        count, end = 0, time.monotonic() + seconds
+        while (left := end - time.monotonic()) > 0:
+            if select.select([self.terminal], [], [], left)[0]:
+                count += len(self.read())
+        return count
 
 
 def live(name, env, seconds):
     with ExitStack() as stack:
         monitor = Watched(stack, name, env)
-        drain([monitor], SETTLE_S)
+        monitor.drain(SETTLE_S)
         process = psutil.Process(monitor.process.pid)
-        before_s, monitor.bytes = sum(process.cpu_times()[:4]), 0
-        drain([monitor], seconds)
+        before_s = sum(process.cpu_times()[:4])
+        sent = monitor.drain(seconds)
         return (
             100 * (sum(process.cpu_times()[:4]) - before_s) / seconds,
-            monitor.bytes / seconds,
+            sent / seconds,
             process.memory_info().rss / 2**20,
         )
 

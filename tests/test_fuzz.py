@@ -1,15 +1,13 @@
 """Each parser either reads what it is given or refuses it by name, and what it reads can be drawn."""
 
-import gzip
 import json
-import zlib
 from contextlib import suppress
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.frames import frame, job, process
-from support.recordings import busy_frames
+from support.recordings import RAW_HEADER, busy_frames, write_raw
 from tuiwatch.analysis.digest import Digester
 from tuiwatch.analysis.runs import summarise
 from tuiwatch.collect.remote.names import checked, expand, hostfile_hosts
@@ -62,11 +60,10 @@ def test_socket_messages(line):
 @thorough
 @given(st.integers(0, 2), st.data())
 def test_recordings(tmp_path_factory, place, data):
-    header = {"tuiwatch": "recording", "version": 1, "header": {"host": "a"}}
-    texts = [dumps(header), dumps({"frame": FIRST}), dumps({"change": change(FIRST, SECOND)})]
+    texts = [dumps(RAW_HEADER), dumps({"frame": FIRST}), dumps({"change": change(FIRST, SECOND)})]
     texts[place] = data.draw(spoiled(texts[place]))
     path = tmp_path_factory.getbasetemp() / "fuzzed.jsonl.gz"
-    path.write_bytes(gzip.compress(b"".join(b'{"crc":%d,%s\n' % (zlib.crc32(text[1:]), text[1:]) for text in texts)))
+    write_raw(path, texts)
     with suppress(RecordingError):
         assert report_text(summarise([Recording(str(path), Digester)])).startswith("tuiwatch")
 

@@ -1,16 +1,14 @@
 """Small input that would take great time or memory, and values at the edge of what a type holds."""
 
-import gzip
 import json
 import os
-import zlib
 from dataclasses import replace
 
 import pytest
 
 from support.commands import tuiwatch
 from support.frames import NOW, frame, job, layer, process, weight
-from support.recordings import record
+from support.recordings import RAW_HEADER, record, write_raw
 from tuiwatch.analysis.comparison import Figure
 from tuiwatch.analysis.digest import Digester
 from tuiwatch.analysis.findings import findings
@@ -30,10 +28,8 @@ from tuiwatch.wire.codec import WireError, dumps, loads, plain
 
 
 def recording_of(directory, *records):
-    header = {"tuiwatch": "recording", "version": 1, "header": {"host": "a"}}
-    texts = [json.dumps(each, default=plain).encode()[1:] for each in (header, *records)]
     path = directory / "made.jsonl.gz"
-    path.write_bytes(gzip.compress(b"".join(b'{"crc":%d,%s\n' % (zlib.crc32(text), text) for text in texts)))
+    write_raw(path, [json.dumps(each, default=plain).encode() for each in (RAW_HEADER, *records)])
     return Recording(str(path), Digester)
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support.commands import GIB, TUIWATCH, eventually, snapshot
 from support.frames import NOW, allocator, frame, job, process, values
 from support.terminal import Terminal
-from tuiwatch.analysis.cluster import cluster_findings
+from tuiwatch.analysis.cluster import survey
 from tuiwatch.analysis.jobs import distributed_jobs
 from tuiwatch.model.cluster import Node
 from tuiwatch.model.job import Ending, Group, Pace, Place, Stall
@@ -41,7 +41,7 @@ def cluster(*ranks, skew_s=0):
 
 
 def rank_messages(nodes):
-    return [(each.kind, each.message) for each in cluster_findings(nodes) if each.kind.startswith("rank-")]
+    return [(each.kind, each.message) for each in survey(nodes).findings if each.kind.startswith("rank-")]
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_ranks_on_two_hosts_are_one_healthy_job_whatever_their_clocks_say():
         100,
         ["a", "b"],
     )
-    assert cluster_findings(nodes) == []
+    assert survey(nodes).findings == []
 
 
 def test_two_jobs_that_each_keep_to_a_host_stay_two():

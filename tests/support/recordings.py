@@ -1,6 +1,8 @@
 """Frames of a busy node, with readings as noisy as real ones, and recordings of them."""
 
+import gzip
 import random
+import zlib
 from dataclasses import replace
 
 from support.commands import GIB, MIB
@@ -91,3 +93,11 @@ def record(directory, frames, header=None):
         writer.add(each)
     writer.close()
     return writer.path
+
+
+RAW_HEADER = {"tuiwatch": "recording", "version": 1, "header": {"host": "a"}}
+
+
+def write_raw(path, texts):
+    """A recording of these JSON objects, whatever they hold, each with a true checksum."""
+    path.write_bytes(gzip.compress(b"".join(b'{"crc":%d,%s\n' % (zlib.crc32(text[1:]), text[1:]) for text in texts)))

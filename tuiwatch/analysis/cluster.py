@@ -23,13 +23,10 @@ class Survey:
 
 
 def survey(nodes: Cluster) -> Survey:
-    return Survey(nodes, distributed_jobs(nodes), cluster_findings(nodes))
-
-
-def cluster_findings(cluster: Cluster) -> list[Finding]:
     """Ranks are judged over all hosts together, and each host's own findings name it."""
-    found = list(rank_findings(distributed_jobs(cluster)))
-    for node in cluster:
+    jobs = distributed_jobs(nodes)
+    found = list(rank_findings(jobs))
+    for node in nodes:
         own = findings(node.frame) if node.frame and node.error is None else []
         found += [replace(each, message=f"On {node.target}: {each.message}") for each in own if each.kind not in KINDS]
-    return found
+    return Survey(nodes, jobs, found)

@@ -21,6 +21,10 @@ class Member(NamedTuple):
             return self.process.used_bytes
         return sum(device.reserved_bytes for device in job.devices)
 
+    @property
+    def is_live(self) -> bool:
+        return self.node.error is None and not self.process.has_ended
+
 
 @frozen
 class Distributed:
@@ -53,9 +57,7 @@ class Distributed:
 
     @property
     def samples_per_s(self) -> float | None:
-        jobs = (
-            member.process.job for member in self.members if not member.process.has_ended and member.node.error is None
-        )
+        jobs = (member.process.job for member in self.members if member.is_live)
         rates = [job.pace.samples_per_s for job in jobs if job and job.pace and job.pace.samples_per_s]
         return sum(rates) if rates else None
 

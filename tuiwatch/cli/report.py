@@ -71,11 +71,13 @@ def _latest_jobs(pid: int | None) -> list[Job]:
         kept = ", ".join(str(job.pid) for job in sorted(jobs, key=lambda job: -job.time)[:_MOST_NAMED])
         raise UserError(f"no job with PID {pid} has left its state in {directory}. The latest are: {kept}.")
     shown = latest_launch(jobs, pid)
+    if pid is not None:
+        return shown
     began = min(job.started for job in shown)
     failed = [
         job for job in jobs if job.time >= began and job not in shown and _rank(job).state in ("failed", "killed")
     ]
-    for job in failed[:_MOST_NAMED] if pid is None else ():
+    for job in failed[:_MOST_NAMED]:
         Progress().say(f"tuiwatch: another job went wrong meanwhile. See: tuiwatch report --pid {job.pid}")
     return shown
 

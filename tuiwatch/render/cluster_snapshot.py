@@ -30,8 +30,9 @@ def cluster_text(nodes: Cluster, width: int = 80, ascii_only: bool = False) -> s
 
 
 def cluster_document(nodes: Cluster) -> Document:
+    empty = snapshot_document(Frame(0, Host(""), Driver())) | {"host": None, "time": None}
+
     def host(node: Node) -> Document:
-        empty = snapshot_document(Frame(0, Host(""), Driver())) | {"host": None, "time": None}
         return {"target": node.target, "error": node.error, **(snapshot_document(node.frame) if node.frame else empty)}
 
     cluster = survey(nodes)

@@ -18,7 +18,7 @@ def memory_range(job: Distributed) -> str:
 
 
 def _ranks(job: Distributed) -> tuple[str, str]:
-    live = sum(not member.process.has_ended and member.node.error is None for member in job.members)
+    live = sum(member.is_live for member in job.members)
     return f"{live}/{job.world_size}", "" if live == job.world_size else "yellow"
 
 

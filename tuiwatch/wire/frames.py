@@ -13,13 +13,12 @@ import zlib
 from tuiwatch.model.frame import Frame
 from tuiwatch.wire.changes import change, changed
 from tuiwatch.wire.codec import WireError, decode, dumps, loads
+from tuiwatch.wire.jobs import MESSAGE_LIMIT_BYTES
 
 FORMAT = 1
 """Raised only for a change that an older reader cannot ignore."""
 HELLO_MARK, FRAME_MARK = b"@tuiwatch-hello ", b"@tuiwatch-frame "
 HELLO = b"\n" + HELLO_MARK + dumps({"format": FORMAT}) + b"\n"
-
-_LARGEST_BYTES = 64 << 20
 
 
 class Encoder:
@@ -49,7 +48,7 @@ class Decoder:
     def feed(self, data: bytes) -> list[Frame]:
         """The frames that `data` completes. Raises WireError, after which the decoder is of no use."""
         self._pending += data
-        if len(self._pending) > _LARGEST_BYTES:
+        if len(self._pending) > MESSAGE_LIMIT_BYTES:
             raise WireError("it sent a line that never ends")
         if b"\n" not in data:
             return []
@@ -80,7 +79,7 @@ class Decoder:
             self.greeted = True
 
     def _frame(self, text: bytes) -> Frame | None:
-        data = self._inflate.decompress(binascii.a2b_base64(text), _LARGEST_BYTES)
+        data = self._inflate.decompress(binascii.a2b_base64(text), MESSAGE_LIMIT_BYTES)
         if self._inflate.unconsumed_tail:
             raise WireError("too large")
         message = loads(data)

@@ -28,7 +28,7 @@ def rank_findings(jobs: Iterable[Distributed]) -> Iterator[Finding]:
         # Nothing is known now of the ranks on a host that does not answer.
         members = [member for member in job.members if member.node.error is None]
         yield from list(_behind(members))[:_MOST_A_JOB]
-        yield from _imbalance([member for member in members if not member.process.has_ended])
+        yield from _imbalance([member for member in members if member.is_live])
 
 
 def _about(member: Member, kind: str, message: str, advice: str) -> Finding:
@@ -45,25 +45,17 @@ def _behind(members: Sequence[Member]) -> Iterator[Finding]:
     if not living:
         return
     stalled = [pair for pair in living if pair[1].stall]
-    gone = []
+    gone, others = [], _others(len(living), bool(stalled))
     for member in members:
         job = member.process.job
         at = "" if job is None else f" at step {job.step}, {_stage(job)}"
         if job and job.ending and (job.ending.error or job.ending.killed or stalled):
             how = "was killed" if job.ending.killed else job.state
             advice = "Read its last state with tuiwatch report on that host, then restart the job."
-            gone.append(
-                _about(member, "rank-behind", f"{how}{at}, while {_others(len(living), bool(stalled))}", advice)
-            )
-        elif (
-            member.process.hook_error and not member.process.has_ended and (stalled or member.process.cpu_percent == 0)
-        ):
+            gone.append(_about(member, "rank-behind", f"{how}{at}, while {others}", advice))
+        elif member.process.hook_error and member.is_live and (stalled or member.process.cpu_percent == 0):
             advice = "See whether it is stopped or stuck in the kernel: ps -o stat,wchan."
-            gone.append(
-                _about(
-                    member, "rank-behind", f"no longer answers{at}, while {_others(len(living), bool(stalled))}", advice
-                )
-            )
+            gone.append(_about(member, "rank-behind", f"no longer answers{at}, while {others}", advice))
     yield from gone
     if gone or len(stalled) < max(2, len(living)):
         return
