@@ -1,3 +1,5 @@
+import pytest
+
 from support.commands import GIB, MIB, TUIWATCH, snapshot
 from support.versions import needs_torch
 
@@ -69,6 +71,28 @@ def test_a_device_gets_its_cap_a_moment_after_its_first_use(machine, script):
     assert [each.cap_bytes for each in job.job().devices] == [(81920 - 768 - 414) * MIB - 10 * GIB]
     job.finish(1)
     assert "CUDA out of memory" in job.stderr
+
+
+@pytest.mark.parametrize(
+    "meanwhile",
+    ["if len(kept) < 3: kept.append(take(4096))", "kept.clear(); torch.cuda.empty_cache()", "kept.append(take(200))"],
+    ids=["grows", "shrinks", "never rests"],
+)
+def test_memory_that_moves_while_a_cap_is_derived_is_counted_once(machine, script, meanwhile):
+    source = f"""
+        import torch, tuiwatch
+        take = lambda size: torch.empty(size * MIB, dtype=torch.uint8, device="cuda")
+        kept, ask = [take(4096)], torch.cuda.mem_get_info
+        def overtaken(index):
+            answer = ask(index)
+            {meanwhile}
+            return answer
+        torch.cuda.mem_get_info = overtaken
+        pause(cap=tuiwatch.budget(reserve="10GiB", device=0).cap_bytes)
+    """
+    node = machine()
+    node.set("gpu 0", "processes", "4242 C 30000")
+    assert script(source, node.env(cuda=True)).next() == {"cap": (81920 - 768 - 414 - 30000) * MIB - 10 * GIB}
 
 
 def test_a_fraction_is_the_allocators_own_limit_and_an_oom_is_blamed_on_it(gpu, script):

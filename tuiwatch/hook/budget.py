@@ -91,11 +91,10 @@ class Budget:
         with self._lock:
             if cuda is None or index not in self._waiting:
                 return
+            free, reserved, total = cuda.free_reserved_and_total(index)
             provisional = self._waiting.pop(index)
             if provisional and cuda.fraction(index) != provisional[1]:
                 return  # the job has since set a cap of its own
-            free, total = cuda.free_and_total(index)
-            reserved = cuda.reserved_bytes(index)
             room = min(free + reserved, total) - self._reserve_bytes
             cap = self._bounded(room, total)
             cuda.set_cap(index, cap, total)
@@ -131,9 +130,10 @@ class Budgets:
         for older in self._all:
             if budget._device is None:
                 older._begun = True
-            for index in tuple(older._waiting):
-                if budget._device in (None, index) and (provisional := older._waiting.pop(index)):
-                    self._cuda.set_fraction(index, provisional[0])
+            with older._lock:
+                for index in tuple(older._waiting):
+                    if budget._device in (None, index) and (provisional := older._waiting.pop(index)):
+                        self._cuda.set_fraction(index, provisional[0])
         self._all = [*(each for each in self._all if budget._device not in (None, each._device)), budget]
 
     def begin(self) -> None:

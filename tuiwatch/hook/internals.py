@@ -16,6 +16,7 @@ Stats = dict[str, Any]
 # What torch.compile, FSDP and activation checkpointing call the module that they wrap.
 WRAPPER_NAMES = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
 
+_MOST_READINGS = 32
 _PEAK_READERS = ("_cuda_memoryStats", "_accelerator_getDeviceStats")
 _PEAK_RESETTERS = ("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats")
 _TOUCHES_PEAKS = re.compile(r"_(cuda|accelerator)_(?!.*([Hh]ost|Accumulated)).*(Stats|[Pp]eak)")
@@ -29,7 +30,7 @@ _COPIES_OF_CALL = (
 
 
 class Cuda:
-    """CUDA's allocator. Ask only once `ready`; then only `free_and_total` can create a context."""
+    """CUDA's allocator. Ask only once `ready`; then only asking what is free can create a context."""
 
     def __init__(self, torch: Any) -> None:
         self._torch = torch
@@ -86,8 +87,20 @@ class Cuda:
         free, total = self._torch.cuda.mem_get_info(index)
         return free, total
 
-    def reserved_bytes(self, index: int) -> int:
-        return int(self.read(index)["reserved_bytes"]["all"]["current"])
+    def free_reserved_and_total(self, index: int) -> tuple[int, int, int]:
+        """Figures of one moment, though another thread may allocate between the driver's answer and torch's.
+
+        If it never rests, each reading is a lower bound on the room, and the highest is taken.
+        """
+        readings = []
+        for _ in range(_MOST_READINGS):
+            before = self.read(index)["reserved_bytes"]["all"]
+            free, total = self.free_and_total(index)
+            after = self.read(index)["reserved_bytes"]["all"]
+            readings.append((free, min(before["current"], after["current"]), total))
+            if before == after:
+                return readings[-1]
+        return max(readings, key=sum)
 
     def fraction(self, index: int) -> float | None:
         if self.backend() != "native":  # whose getter creates a context, and answers nonsense
