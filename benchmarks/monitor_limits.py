@@ -4,6 +4,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +22,7 @@ from tuiwatch.tui.controller import Actions, Controller
 
 WEEK_S = 7 * 86400
 SAMPLE_S = 10
+RANKS_S = 120
 # Forks of one process, so that torch is imported once.
 RANKS = """
 import os, select, sys, time, torch, torch._dynamo, tuiwatch
@@ -59,10 +61,12 @@ def keys(machine, env):
     print(f"a key, with 1,000 processes and a hung GPU: {usual_ms:.0f} ms, at most {most_ms:.0f} ms")
 
 
-def hooked_ranks(machine, env):
+def hooked_ranks(scratch):
+    """Two monitors at once, so that a busy machine slows both alike."""
+    (plain, plain_env), (machine, env) = busy(scratch / "plain"), busy(scratch / "hooked")
     with ExitStack() as stack:
+        populate(stack, plain, 32)
         populate(stack, machine, 32)
-        bare = live("tuiwatch", env, 20)[0]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         job = stack.enter_context(
             subprocess.Popen(
@@ -73,7 +77,9 @@ def hooked_ranks(machine, env):
         )
         stack.callback(job.stdin.close)
         job.stdout.read(8)
-        print(f"eight hooked ranks: {live('tuiwatch', env, 20)[0] / bare:.2f} times the CPU")
+        with ThreadPoolExecutor() as pool:
+            bare, hooked = pool.map(lambda own: live("tuiwatch", own, RANKS_S)[0], (plain_env, env))
+    print(f"eight hooked ranks: {hooked / bare:.2f} times the CPU")
 
 
 def week():
@@ -92,20 +98,20 @@ def week():
     print(f"RSS after a week: {sizes[-1] / sizes[2]:.3f} times that after three days")
 
 
+def busy(directory):
+    """A machine, and the environment of a monitor on it."""
+    machine = Machine("busy", directory)
+    own = {"TUIWATCH_DIR": f"{directory}/sockets", "XDG_STATE_HOME": str(directory)}
+    env = machine.env() | {"TERM": "xterm-256color", "LANG": "C.UTF-8"} | own
+    env.pop("PYTHONDONTWRITEBYTECODE", None)
+    return machine, env
+
+
 def main():
     week()
     with tempfile.TemporaryDirectory() as scratch:
-        machine = Machine("busy", Path(scratch))
-        own = {
-            "TERM": "xterm-256color",
-            "LANG": "C.UTF-8",
-            "TUIWATCH_DIR": f"{scratch}/sockets",
-            "XDG_STATE_HOME": scratch,
-        }
-        env = machine.env() | own
-        env.pop("PYTHONDONTWRITEBYTECODE", None)
-        keys(machine, env)
-        hooked_ranks(machine, env)
+        keys(*busy(Path(scratch, "keys")))
+        hooked_ranks(Path(scratch))
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import pickle
 
 import pytest
 
+from tuiwatch.frozen import altered
 from tuiwatch.model.gpu import Survivor, Xid
 from tuiwatch.model.job import Place
 
@@ -16,3 +17,11 @@ def test_a_record_behaves_as_a_frozen_dataclass():
     assert repr(place) == "Place(file='train.py', line=42, function='', code='')"
     with pytest.raises(dataclasses.FrozenInstanceError):
         place.line = 43
+
+
+def test_an_altered_record_is_a_copy_with_those_fields_changed():
+    place = Place("train.py", 42, "main")
+    assert altered(place, line=7, code="x") == Place("train.py", 7, "main", "x")
+    assert place == Place("train.py", 42, "main")
+    with pytest.raises(TypeError, match="Place has no field column"):
+        altered(place, column=3)

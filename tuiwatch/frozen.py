@@ -1,6 +1,7 @@
 """The one kind of record: a frozen dataclass with slots."""
 
 from dataclasses import dataclass, field
+from functools import cache
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -26,6 +27,22 @@ def frozen(kind: type[T]) -> type[T]:
     made.__hash__ = lambda one: hash(values(one))
     made.__repr__ = _represent
     return cast("type[T]", made)
+
+
+def altered(record: T, /, **changes: Any) -> T:
+    """Like `dataclasses.replace`, in half the time: for what is copied for each job in each frame."""
+    kind: Any = type(record)
+    copy: T = object.__new__(kind)
+    for name, setter in _setters(kind):
+        setter(copy, changes.pop(name) if name in changes else getattr(record, name))
+    if changes:
+        raise TypeError(f"{kind.__name__} has no field {', '.join(changes)}")
+    return copy
+
+
+@cache
+def _setters(kind: Any) -> list[tuple[str, Any]]:
+    return [(name, getattr(kind, name).__set__) for name in kind.__slots__]
 
 
 def _represent(value: Any) -> str:

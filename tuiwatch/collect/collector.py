@@ -3,7 +3,6 @@
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 
 from tuiwatch.collect import join
@@ -17,6 +16,7 @@ from tuiwatch.collect.namespaces import Claim, Resolution, Resolver, Uses
 from tuiwatch.collect.notes import namespace_notes, notes
 from tuiwatch.collect.private import PrivateSockets
 from tuiwatch.collect.processes import Facts, ProcessTable
+from tuiwatch.frozen import altered
 from tuiwatch.model.frame import Frame, GpuUse, Host, Process
 from tuiwatch.model.gpu import Gpu
 
@@ -118,22 +118,22 @@ class Collector:
             facts = (None if foreign else table.get(pid)) or Facts(pid)
             row = self._row(facts, resolution.uses.get(pid, ()), foreign)
             if pid in resolution.guessed:
-                row = replace(row, guessed=True)
+                row = altered(row, guessed=True)
             rows[pid] = self._with_job(row, facts, hook, indices) if hook else row
         self._rows = rows
         return tuple(rows.values())
 
     def _with_job(self, row: Process, facts: Facts, hook: Hooked, indices: Mapping[str, int]) -> Process:
         if hook.job is None:
-            return replace(row, hook_error=hook.error)
+            return altered(row, hook_error=hook.error)
         old = self._rows.get(row.pid) or Process(row.pid)
         if hook.gone:
             row = Process(row.pid, old.user, old.command or hook.job.command, started=old.started, owner=old.owner)
         elif hook.job.command and not facts.command_read:
-            row = replace(row, command=hook.job.command)
+            row = altered(row, command=hook.job.command)
         job = join.join(hook.job, row.gpus, indices, facts.visible_devices)
         rank = row.rank if job.rank is None else job.rank
-        return replace(
+        return altered(
             row,
             job=join.placed_as(job, old.job) if job.ending else job,
             hook_error=hook.error,
@@ -175,4 +175,4 @@ def _uses_by_pid(readings: Sequence[GpuReading]) -> dict[int, tuple[GpuUse, ...]
 def _with_host_memory(gpu: Gpu, host: Host) -> Gpu:
     if not gpu.shared_memory:
         return gpu
-    return replace(gpu, memory_total_bytes=host.ram_total_bytes, memory_used_bytes=host.ram_used_bytes)
+    return altered(gpu, memory_total_bytes=host.ram_total_bytes, memory_used_bytes=host.ram_used_bytes)

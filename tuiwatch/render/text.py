@@ -1,5 +1,6 @@
 """Styled rows of an exact width. Text from outside enters through `clean`, and is never markup."""
 
+import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from itertools import groupby, zip_longest
@@ -16,6 +17,7 @@ _DRAWING = "─│┬┴┤╌━■□▪·▁▂▃▄▅▆▇█▓▒░▼
 _DRAWING_IN_ASCII = "-|+++-=#=*._.,:=+##%+:v^<>>vx~><^v><~ -*o`|..''"
 _TO_ASCII = str.maketrans(_DRAWING, _DRAWING_IN_ASCII)
 _NARROW = frozenset(_DRAWING).union(map(chr, range(32, 127)))
+_UNUSUAL = re.compile(r"[^ -~]")
 _LONGEST_PARAGRAPH = 20_000
 _ESCAPES = {"\n": "\\n", "\r": "\\r", "\t": "\\t", "\x1b": "\\e"}
 
@@ -26,7 +28,7 @@ def clean(text: str) -> str:
         return text
     # In pieces, since normalising takes the square of a run of combining marks.
     pieces = (unicodedata.normalize("NFC", text[start : start + 512]) for start in range(0, len(text), 512))
-    return "".join(map(_printable, "".join(pieces)))
+    return _UNUSUAL.sub(lambda match: _printable(match[0]), "".join(pieces))
 
 
 def _printable(char: str) -> str:

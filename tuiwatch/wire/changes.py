@@ -33,7 +33,7 @@ def change(old: object, new: object) -> dict[str, Any]:
         elif kind is int:
             if after != before:
                 found[f"{name}+"] = after - before
-        elif hasattr(kind, "__dataclass_fields__"):
+        elif hasattr(after, "__dataclass_fields__"):
             if inner := change(before, after):
                 found[f"{name}~"] = inner
         elif kind is tuple and before and after and hasattr(after[0], "__dataclass_fields__"):
