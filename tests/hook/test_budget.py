@@ -74,18 +74,25 @@ def test_a_device_gets_its_cap_a_moment_after_its_first_use(machine, script):
 
 
 @pytest.mark.parametrize(
-    "meanwhile",
-    ["if len(kept) < 3: kept.append(take(4096))", "kept.clear(); torch.cuda.empty_cache()", "kept.append(take(200))"],
-    ids=["grows", "shrinks", "never rests"],
+    ("first", "then"),
+    [
+        ("pass", "if len(kept) < 3: kept.append(take(4096))"),
+        ("pass", "drop()"),
+        ("pass", "kept.append(take(200))"),
+        ("if len(kept) == 1: drop()", "kept.append(take(4096 if len(kept) == 0 else 200)), kept.append(None)"),
+    ],
+    ids=["grows", "shrinks", "never rests", "goes and comes back"],
 )
-def test_memory_that_moves_while_a_cap_is_derived_is_counted_once(machine, script, meanwhile):
+def test_memory_that_moves_while_a_cap_is_derived_is_counted_once(machine, script, first, then):
     source = f"""
         import torch, tuiwatch
         take = lambda size: torch.empty(size * MIB, dtype=torch.uint8, device="cuda")
+        drop = lambda: (kept.clear(), torch.cuda.empty_cache())
         kept, ask = [take(4096)], torch.cuda.mem_get_info
         def overtaken(index):
+            {first}
             answer = ask(index)
-            {meanwhile}
+            {then}
             return answer
         torch.cuda.mem_get_info = overtaken
         pause(cap=tuiwatch.budget(reserve="10GiB", device=0).cap_bytes)
@@ -122,3 +129,66 @@ def test_a_share_given_as_the_reserve_is_pointed_out_and_the_job_goes_on(machine
     job = script("import torch, tuiwatch; pause(cap=tuiwatch.budget(0.5).cap_bytes)", machine("wsl").env(cuda=True))
     assert round(job.next()["cap"] / MIB) == 24082
     assert "write fraction=0.5" in job.stderr
+
+
+def test_a_signal_handler_may_read_memory_while_a_cap_is_derived(machine, script):
+    source = """
+        import signal, torch, tuiwatch
+        tuiwatch.watch()
+        kept, ask, waits = torch.empty(1, device="cuda"), torch.cuda.mem_get_info, []
+        def interrupted(index):
+            answer = ask(index)
+            if waits:
+                time.sleep(waits.pop())
+                signal.raise_signal(signal.SIGUSR1)
+            return answer
+        torch.cuda.mem_get_info = interrupted
+        signal.signal(signal.SIGUSR1, lambda *_: tuiwatch.peak_bytes())
+        caps = []
+        for device, wait_s in ((1, 0), (2, 1)):  # in a second, the hook's thread finds the new context too
+            waits.append(wait_s)
+            caps.append(tuiwatch.budget(reserve="10GiB", device=device).cap_bytes)
+        pause(caps=caps)
+    """
+    job = script(source, machine().env(cuda=True))
+    assert job.next(timeout=60) == {"caps": [(81920 - 768 - 414) * MIB - 10 * GIB] * 2}
+    assert "the hook is off" not in job.stderr
+
+
+def test_a_cap_is_set_even_if_the_hook_has_turned_itself_off(gpu, script, tmp_path):
+    (tmp_path / "file").touch()
+    source = """
+        import torch
+        model = torch.nn.Linear(1, 1)
+        torch.empty(torch.cuda.mem_get_info()[1] // 2, dtype=torch.uint8, device="cuda")
+    """
+    env = gpu.env(cuda=True) | {"TUIWATCH_DIR": str(tmp_path / "file" / "sockets")}
+    job = script(source, env, launcher=(TUIWATCH, "run", "--fraction", "0.25"))
+    job.finish(1)
+    assert "the hook is off" in job.stderr and "CUDA out of memory" in job.stderr
+
+
+@needs_torch(2, 10)
+def test_a_fraction_that_the_job_sets_later_stands_and_the_budget_says_so(machine, script):
+    source = """
+        import torch, tuiwatch
+        made = tuiwatch.budget(reserve="10GiB")
+        torch.cuda.set_per_process_memory_fraction(0.5, 0)
+        kept = torch.empty(1, device="cuda")
+        pause(cap=made.cap_bytes, told=str(made))
+    """
+    assert script(source, machine().env(cuda=True)).next() == {
+        "cap": 40576 * MIB,
+        "told": "cuda:0: cap 40576 MiB: the job has set its own fraction.",
+    }
+
+
+def test_a_budget_over_several_gpus_leaves_a_forked_child_its_cuda(machine, script):
+    source = """
+        import multiprocessing, torch, tuiwatch
+        tuiwatch.budget()
+        child = multiprocessing.get_context("fork").Process(target=lambda: torch.empty(1, device="cuda"))
+        child.start(), child.join()
+        pause(status=child.exitcode)
+    """
+    assert script(source, machine().env(cuda=True)).next() == {"status": 0}

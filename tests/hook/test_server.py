@@ -1,5 +1,4 @@
 import os
-import shutil
 import socket
 import stat
 from pathlib import Path
@@ -44,7 +43,7 @@ def test_a_deleted_socket_is_bound_again_privately_and_stale_ones_are_cleared(sc
     job.next()
     assert [Path(path).name.split("-")[0] for path in hook_sockets()] == [str(job.pid)]
     assert stat.S_IMODE(home.stat().st_mode) == 0o700
-    shutil.rmtree(home)
+    home.rename(home.with_name("deleted"))  # in one step, or the hook might bind in between
     assert eventually(lambda: read_job(job.pid)).pid == job.pid
     assert stat.S_IMODE(home.stat().st_mode) == 0o700
 

@@ -2,9 +2,12 @@
 
 import os
 import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from tuiwatch.hook.internals import Cuda
+from tuiwatch.hook.ledger import Ledger
 from tuiwatch.units import GIB, mib
 
 DEFAULT_RESERVE_BYTES = GIB
@@ -35,7 +38,8 @@ class Budget:
         self._cuda, self._device = cuda, device
         self._reserve_bytes, self._fraction = reserve_bytes, fraction
         self._ceiling_bytes = ceiling_bytes
-        self._lock = threading.RLock()
+        own_lock = threading.RLock()
+        self._lock: Callable[[], AbstractContextManager[object]] = lambda: own_lock
         self._caps: dict[int, _Cap] = {}
         self._waiting: dict[int, tuple[float, float] | None] = {}
         """Each unused device's fraction before and after its provisional cap."""
@@ -46,7 +50,7 @@ class Budget:
         """The cap on the budget's device, else on the one in use. None without a GPU."""
         if self._cuda is None or not self._cuda.start():
             return None
-        with self._lock:
+        with self._lock():
             self._begin()
             self._settle_used()
             current = self._cuda.current_device()
@@ -65,7 +69,7 @@ class Budget:
     def _begin(self) -> None:
         """CUDA has started."""
         cuda = self._cuda
-        with self._lock:
+        with self._lock():
             if self._begun or cuda is None:
                 return
             self._begun = True
@@ -88,13 +92,17 @@ class Budget:
 
     def _settle(self, index: int) -> None:
         cuda = self._cuda
-        with self._lock:
+        with self._lock():
             if cuda is None or index not in self._waiting:
                 return
             free, reserved, total = cuda.free_reserved_and_total(index)
+            if index not in self._waiting:
+                return  # a signal handler has settled it meanwhile
             provisional = self._waiting.pop(index)
-            if provisional and cuda.fraction(index) != provisional[1]:
-                return  # the job has since set a cap of its own
+            if provisional and (fraction := cuda.fraction(index)) != provisional[1]:
+                cap = round((fraction or 0) * total)
+                self._caps[index] = _Cap(cap, f"cap {mib(cap)} MiB: the job has set its own fraction.")
+                return
             room = min(free + reserved, total) - self._reserve_bytes
             cap = self._bounded(room, total)
             cuda.set_cap(index, cap, total)
@@ -117,8 +125,8 @@ class Budget:
 class Budgets:
     """The budgets in force. A later one takes over the devices that it covers."""
 
-    def __init__(self, cuda: Cuda) -> None:
-        self._cuda = cuda
+    def __init__(self, cuda: Cuda, ledger: Ledger) -> None:
+        self._cuda, self._ledger = cuda, ledger
         self._all: list[Budget] = []
         self._intercepting = False
 
@@ -127,10 +135,12 @@ class Budgets:
         return any(budget._waiting and not budget._caps for budget in self._all)
 
     def add(self, budget: Budget) -> None:
+        # The ledger settles budgets under its lock, so a second lock could be taken in either order.
+        budget._lock = lambda: self._ledger.lock
         for older in self._all:
             if budget._device is None:
                 older._begun = True
-            with older._lock:
+            with older._lock():
                 for index in tuple(older._waiting):
                     if budget._device in (None, index) and (provisional := older._waiting.pop(index)):
                         self._cuda.set_fraction(index, provisional[0])

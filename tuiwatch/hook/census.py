@@ -104,7 +104,10 @@ class Census:
             self.take_if_affordable()
 
     def take(self) -> None:
-        if self._in_backward or not self._counting.acquire(blocking=False):
+        if self._in_backward:
+            return
+        if not self._counting.acquire(blocking=False):
+            self.has_news = True  # the count under way began too early to see it
             return
         started, started_cpu = time.monotonic(), time.thread_time()
         try:

@@ -97,7 +97,10 @@ class Cuda:
             before = self.read(index)["reserved_bytes"]["all"]
             free, total = self.free_and_total(index)
             after = self.read(index)["reserved_bytes"]["all"]
-            readings.append((free, min(before["current"], after["current"]), total))
+            held_throughout = min(
+                before["current"] - (after["freed"] - before["freed"]), before["current"], after["current"]
+            )
+            readings.append((free, max(0, held_throughout), total))
             if before == after:
                 return readings[-1]
         return max(readings, key=sum)

@@ -160,6 +160,9 @@ def _tell(method: Callable[..., object], *arguments: object) -> object:
 def _cuda_started() -> None:
     if _hook:
         _hook.guarded(_hook.cuda_started)
+        if not _hook.on:
+            with suppress(RuntimeError):
+                _hook.state.budgets.begin()  # a cap that was asked for holds without the hook
 
 
 def _end() -> None:

@@ -31,7 +31,7 @@ class State:
         self.stages = Stages(self.ledger, self.journal, self.progress)
         self.probe = Probe(gate, self.stages, self.census)
         self.detector = Detector(torch.is_grad_enabled, self.stages, self.progress, self.census, self.probe)
-        self.budgets = Budgets(self.cuda)
+        self.budgets = Budgets(self.cuda, self.ledger)
         self.ledger.on_new_device = self.budgets.settle
         self.trial: TrialReadings | None = None
         self.notes: dict[str, None] = {}
@@ -62,7 +62,8 @@ class State:
         rank, group = identity.rank_and_group()
         self._rank, self._group = self._rank if rank is None else rank, group or self._group
         with self.ledger.lock:
-            devices, stages, events = self.devices(), self.stages.rows(), self.journal.events
+            # In this order, no stage's peak is above its device's.
+            stages, devices, events = self.stages.rows(), self.devices(), self.journal.events
             stage, step = self.stages.current, self.progress.step
         return replace(
             self._job,
