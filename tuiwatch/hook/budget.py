@@ -137,10 +137,10 @@ class Budgets:
     def add(self, budget: Budget) -> None:
         # The ledger settles budgets under its lock, so a second lock could be taken in either order.
         budget._lock = lambda: self._ledger.lock
-        for older in self._all:
-            if budget._device is None:
-                older._begun = True
-            with older._lock():
+        with self._ledger.lock:
+            for older in self._all:
+                if budget._device is None:
+                    older._begun = True
                 for index in tuple(older._waiting):
                     if budget._device in (None, index) and (provisional := older._waiting.pop(index)):
                         self._cuda.set_fraction(index, provisional[0])
