@@ -23,9 +23,9 @@ from transformers import masking_utils
 from support.models import LLAMA_70B
 from tuiwatch.plan.building import build
 from tuiwatch.plan.internals import unpacked_sequences
-from tuiwatch.plan.recipe import Recipe
+from tuiwatch.plan.training.recipe import Recipe
 from tuiwatch.plan.structure import replace_tensors
-from tuiwatch.plan.training import estimate, train
+from tuiwatch.plan.training.estimate import estimate, train
 
 MIB = 1 << 20
 TOLERANCE = 0.05

@@ -17,9 +17,9 @@ from tuiwatch.plan import internals
 from tuiwatch.plan.building import Built, build
 from tuiwatch.plan.errors import blamed, require
 from tuiwatch.plan.gpus import GpuMemory
-from tuiwatch.plan.recipe import Recipe
+from tuiwatch.plan.training.recipe import Recipe
 from tuiwatch.plan.structure import blocks
-from tuiwatch.plan.training import estimate
+from tuiwatch.plan.training.estimate import estimate
 
 _UNPLACED = "unplaced"
 

@@ -14,7 +14,7 @@ from tuiwatch.errors import UserError
 from tuiwatch.export.results import plan_document
 from tuiwatch.plan.gpus import local_rooms, parse_gpus
 from tuiwatch.plan.plan import plan_model
-from tuiwatch.plan.recipe import OPTIMIZERS, Recipe
+from tuiwatch.plan.training.recipe import OPTIMIZERS, Recipe
 from tuiwatch.render.reports.plan import plan_text
 
 EXAMPLES = """\

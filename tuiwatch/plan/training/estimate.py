@@ -7,12 +7,12 @@ from typing import Any
 
 from tuiwatch.errors import UserError
 from tuiwatch.plan import internals
-from tuiwatch.plan.batches import loss_of, make_batch
+from tuiwatch.plan.training.batches import loss_of, make_batch
 from tuiwatch.plan.building import Built
-from tuiwatch.plan.cuda_rules import as_on_cuda
+from tuiwatch.plan.training.cuda_rules import as_on_cuda
 from tuiwatch.plan.errors import blamed, require
-from tuiwatch.plan.memory_counter import MemoryCounter
-from tuiwatch.plan.recipe import OPTIMIZERS, Recipe
+from tuiwatch.plan.training.memory_counter import MemoryCounter
+from tuiwatch.plan.training.recipe import OPTIMIZERS, Recipe
 from tuiwatch.plan.structure import blocks, replace_tensors
 
 # The optimizer's state first exists at the end of step one.

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from tuiwatch.errors import UserError
 from tuiwatch.plan import internals
 from tuiwatch.plan.building import Built
-from tuiwatch.plan.recipe import Recipe
+from tuiwatch.plan.training.recipe import Recipe
 
 
 class Batch(NamedTuple):
