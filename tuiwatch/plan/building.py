@@ -3,13 +3,17 @@
 import os
 import runpy
 import sys
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from tuiwatch.errors import UserError
 from tuiwatch.plan import internals
 from tuiwatch.plan.config import Config, read_config
 from tuiwatch.plan.errors import blamed, require
+from tuiwatch.plan.quantization import applying, reading
+from tuiwatch.plan.quantization.methods import Quantization, requested
 from tuiwatch.plan.structure import replace_tensors
 
 # Encoders such as BERT have a causal class too, and BART has all three.
@@ -33,13 +37,36 @@ class Built:
     notes: tuple[str, ...] = ()
     positions: int | None = None
     """The longest sequence that the model takes."""
+    quantization: Quantization | None = None
+    rebuild: "Callable[[], Built] | None" = None
+    """Calls the user's function again, since what it returns may not survive being copied."""
 
 
-def build(model: str, dtype: str | None = None, trust_remote_code: bool = False) -> Built:
+def build(
+    model: str,
+    dtype: str | None = None,
+    trust_remote_code: bool = False,
+    quantize: str | None = None,
+    double_quant: bool = True,
+) -> Built:
+    asked = requested(quantize, double_quant) if quantize else None
     path, _, function = model.rpartition(":")
     if path.endswith(".py"):
-        return _from_function(os.path.expanduser(path), function, dtype)
-    return _from_config(read_config(model), dtype, trust_remote_code)
+        built = _quantized(_from_function(os.path.expanduser(path), function, dtype), asked)
+        return replace(built, rebuild=partial(build, model, dtype, trust_remote_code, quantize, double_quant))
+    source = read_config(model)
+    stated = reading.stated_quantization(source)
+    if stated and asked:
+        raise UserError(f"{source.label} is already quantised ({stated.description}), so leave out --quantize.")
+    return _quantized(_from_config(source, dtype, trust_remote_code, stated or asked), stated or asked)
+
+
+def _quantized(built: Built, quantization: Quantization | None) -> Built:
+    if quantization is None:
+        return built
+    with blamed(f"cannot quantise {type(built.module).__name__}"):
+        notes = applying.quantize(require("torch"), built.module, quantization)
+    return replace(built, notes=built.notes + notes, quantization=quantization)
 
 
 def _from_function(path: str, name: str, dtype: str | None) -> Built:
@@ -47,7 +74,8 @@ def _from_function(path: str, name: str, dtype: str | None) -> Built:
         raise UserError(f"there is no file {path}.")
     torch = require("torch")
     # As for a script, so that it finds the modules beside it.
-    sys.path.insert(0, os.path.dirname(os.path.abspath(path)))
+    if sys.path[:1] != [folder := os.path.dirname(os.path.abspath(path))]:
+        sys.path.insert(0, folder)
     words, sys.argv = sys.argv, [path]
     try:
         with blamed(f"{path}:{name} failed on the meta device, which has no values and no GPU"), torch.device("meta"):
@@ -72,7 +100,9 @@ def _from_function(path: str, name: str, dtype: str | None) -> Built:
     return Built(module, example, positions=_positions(getattr(module, "config", None)))
 
 
-def _from_config(source: Config, dtype: str | None, trust_remote_code: bool) -> Built:
+def _from_config(
+    source: Config, dtype: str | None, trust_remote_code: bool, quantization: Quantization | None
+) -> Built:
     torch, transformers = require("torch"), require("transformers")
     transformers.logging.set_verbosity_error()
     values, notes = _without_downloads(source.values), []
@@ -91,11 +121,14 @@ def _from_config(source: Config, dtype: str | None, trust_remote_code: bool) -> 
         else:
             kind = _class_with_head(transformers, config, source.label)
             notes += [f"{names[0]} is no known class for this config, so this is {kind.__name__}."] if names else []
-        chosen = getattr(torch, dtype) if dtype else config.dtype or config.get_text_config().dtype or torch.float32
+        chosen = getattr(torch, dtype) if dtype else config.dtype or config.get_text_config().dtype
+        if chosen is None and quantization:
+            # from_pretrained takes the checkpoint's own dtype, and these two methods' kernels need fp16.
+            half = "float16" if quantization.method in ("gptq", "awq") else "bfloat16"
+            chosen = getattr(torch, half)
+            notes.append(f"The config states no dtype, so what is not quantised is taken as {half}; --dtype sets it.")
         with torch.device("meta"):
-            module = internals.from_config(kind, config, chosen)
-    if values.get("quantization_config"):
-        notes.append("The config's quantization is not applied: these are the sizes of unquantized weights.")
+            module = internals.from_config(kind, config, chosen or torch.float32)
     # Rotary positions have no table to run out of, so a library's default is no limit of the user's model.
     stated = "max_position_embeddings" in (source.values.get("text_config") or source.values)
     unlimited = not stated and getattr(config.get_text_config(), "rope_parameters", None)
@@ -109,11 +142,12 @@ def _positions(config: Any) -> int | None:
 
 
 def _without_downloads(values: dict[str, Any]) -> dict[str, Any]:
-    """A config can ask for a backbone's weights, and for kernels that are code from the hub."""
+    """A config can ask for a backbone's weights, and for kernels that are code from the hub or a quantiser's."""
     return {
         key: _without_downloads(value) if isinstance(value, dict) else value
         for key, value in values.items()
-        if key != "use_pretrained_backbone" and (value == "eager" or not any(part in key for part in _KERNEL_KEYS))
+        if key not in ("use_pretrained_backbone", reading.KEY)
+        and (value == "eager" or not any(part in key for part in _KERNEL_KEYS))
     }
 
 

@@ -1,0 +1,1 @@
+"""Stores a model's weights as quantisation would, in layers that allocate what its kernels do."""
