@@ -1,0 +1,1 @@
+"""What a model takes when vLLM serves it."""
