@@ -45,7 +45,7 @@ def fit_document(fit: Fit) -> Document:
             {
                 "config": dict(each.config.values),
                 "card": each.card.name,
-                **fields(each, "key largest doubt in_pieces_bytes"),
+                **fields(each, "key largest doubt in_pieces_bytes tight largest_not_tight"),
             }
             for each in fit.searches
         ],
@@ -66,6 +66,7 @@ def _trial_document(trial: Trial) -> Document:
         ),
         "stages": [stage_document(stage) for stage in trial.stages],
         "fits": {name: verdict.fits for name, verdict in trial.verdicts.items()},
+        "verdicts": {name: verdict.word for name, verdict in trial.verdicts.items()},
         "headroom_bytes": {name: verdict.headroom_bytes for name, verdict in trial.verdicts.items()},
     }
 

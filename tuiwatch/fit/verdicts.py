@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from tuiwatch.analysis.allowance import allowance
 from tuiwatch.fit.configs import with_values
 from tuiwatch.model.fit import Card, Config, Search, Trial, Verdict
 
@@ -28,8 +29,14 @@ def verdict(trial: Trial, card: Card) -> Verdict | None:
     if trial.reason:
         return Verdict(False if allocated_bytes > limit_bytes else None)
     if reserved_bytes <= limit_bytes:
-        return Verdict(True, limit_bytes - reserved_bytes)
+        return Verdict(True, limit_bytes - reserved_bytes, tight=_is_tight(trial, limit_bytes))
     return Verdict(False, limit_bytes - allocated_bytes) if allocated_bytes > limit_bytes * _SURELY_TOO_MUCH else None
+
+
+def _is_tight(trial: Trial, limit_bytes: int) -> bool:
+    """Only the allowance's cache is added: the limit is already less the context and NCCL, as measured."""
+    allocated_bytes = trial.needed_bytes or trial.peak_allocated_bytes or 0
+    return allocated_bytes + allowance(allocated_bytes).cache_bytes > limit_bytes
 
 
 def _fragmentation(fitting: Trial, failing: Trial, ratio: float) -> int:
@@ -91,12 +98,16 @@ class TrialSearch:
         in_pieces_bytes = (
             _fragmentation(tried[largest], tried[failing], failing / largest) if largest and failing else 0
         )
-        self.searches.append(Search(config, key, card, largest or None, doubt, in_pieces_bytes))
+        roomy = max((each for each in fitting[1:] if not tried[each].verdicts[card.name].tight), default=None)
+        tight = bool(largest) and roomy != largest
+        self.searches.append(Search(config, key, card, largest or None, doubt, in_pieces_bytes, tight, roomy))
 
     def _verdict(self, trial: Trial, card: Card) -> Verdict | None:
         if self._own_card and (trial.status == "oom" or not trial.reason):
             room_bytes = (trial.cap_bytes or 0) - (trial.peak_reserved_bytes or 0)
-            return Verdict(True, room_bytes) if trial.status == "ok" else Verdict(False)
+            limit_bytes = min(trial.cap_bytes or card.total_bytes, card.total_bytes - (trial.overhead_bytes or 0))
+            tight = _is_tight(trial, limit_bytes)
+            return Verdict(True, room_bytes, tight=tight) if trial.status == "ok" else Verdict(False)
         return verdict(trial, card)
 
     def _probe(self, config: Config, card: Card) -> tuple[Trial, bool | None]:
@@ -108,7 +119,7 @@ class TrialSearch:
             trial, found = self._under_cap(config, card, self._overhead_bytes or 0)
         verdicts = {each.name: verdict(trial, each) or Verdict(None) for each in self._cards}
         self.trials.append(replace(trial, verdicts=verdicts | {card.name: found}))
-        return trial, found.fits
+        return self.trials[-1], found.fits
 
     def _under_cap(self, config: Config, card: Card, overhead_bytes: int) -> tuple[Trial, Verdict]:
         trial = self._run(config, card, max(1, card.total_bytes - overhead_bytes))

@@ -30,6 +30,12 @@ class Verdict:
     """What is left of the card. Below 0, the least that is missing."""
     rerun: bool = False
     """It was settled by a run under this card's cap."""
+    tight: bool = False
+    """The trial fitted, but the cache that a long run may grow would not."""
+
+    @property
+    def word(self) -> Literal["fits", "tight", "does not fit"] | None:
+        return None if self.fits is None else "does not fit" if not self.fits else "tight" if self.tight else "fits"
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +82,9 @@ class Search:
     """Why a larger value might fit too."""
     in_pieces_bytes: int = 0
     """If fragmentation set the limit: the cache that the next value could not use."""
+    tight: bool = False
+    largest_not_tight: int | None = None
+    """Among the values that were tried."""
 
 
 @dataclass(frozen=True, slots=True)

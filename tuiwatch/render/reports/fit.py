@@ -13,6 +13,7 @@ _Field = tuple[str, Callable[[Trial], str]]
 
 _LEGEND = "Sizes are MiB. After a verdict stands the card's headroom, or the least that is missing."
 _RERUN = "* Settled by a run under that card's cap."
+_TIGHT = "Tight: the trial fitted, but a long run keeps more cache than a few steps do, and may not."
 
 
 def progress_words(trial: Trial) -> str:
@@ -30,7 +31,7 @@ def fit_text(fit: Fit, width: int, ascii_only: bool) -> str:
         *(Column(title, cell, left=True) for title, cell in _verdicts(fit)),
     ]
     # Many cards widen the table rather than lose a verdict.
-    width = max(width, 23 + 13 * len(fit.cards))
+    width = max(width, 23 + 15 * len(fit.cards))
     rows += [rule("Summary", width), *table(columns, fit.trials, width)]
     for paragraph in _notes(fit):
         rows += wrap(paragraph, width)
@@ -79,7 +80,12 @@ def _search_words(search: Search) -> str:
     if search.largest is None:
         return f"{where}, no value of {search.key} {'was found to fit' if doubt else 'fits'}{doubt}."
     next_one = "" if doubt else f": it ran twice, and {search.largest + 1} does not fit"
-    return f"{where}, the largest {search.key} is {'at least ' if doubt else ''}{search.largest}{next_one}{doubt}."
+    text = f"{where}, the largest {search.key} is {'at least ' if doubt else ''}{search.largest}{next_one}{doubt}."
+    if not search.tight:
+        return text
+    text += " That is tight: a long run keeps more cache, and may not fit."
+    roomy = search.largest_not_tight
+    return f"{text} Of the values tried, {roomy} is the largest that is not tight." if roomy else text
 
 
 def _best_for(fit: Fit, card: Card) -> str:
@@ -88,10 +94,15 @@ def _best_for(fit: Fit, card: Card) -> str:
         if all(trial.verdicts[card.name].fits is None for trial in fit.trials):
             return f"For {card.name} there is no verdict: no trial ran to its end, or within that much memory."
         return f"On {card.name}, none was found to fit. Try a smaller batch with gradient accumulation."
-    best = max(fitting, key=lambda trial: trial.peak_allocated_bytes or 0)
+    fitting.sort(key=lambda trial: trial.peak_allocated_bytes or 0, reverse=True)
+    best = next((trial for trial in fitting if not trial.verdicts[card.name].tight), None)
+    tight = f"{fitting[0].config} passed its trial, but is tight: a long run may not fit."
+    if best is None:
+        return f"On {card.name}, {tight}"
     verdict = best.verdicts[card.name]
     spare = "only just" if verdict.rerun else f"with {size(verdict.headroom_bytes)} to spare"
-    return f"On {card.name}, the most demanding that fits is {best.config}, {spare}."
+    text = f"On {card.name}, the most demanding that fits is {best.config}, {spare}."
+    return text if best is fitting[0] else f"{text} {tight}"
 
 
 def _figures() -> list[_Field]:
@@ -112,7 +123,7 @@ def _verdicts(fit: Fit) -> list[_Field]:
 
 
 def _verdict_words(verdict: Verdict) -> str:
-    word = "?" if verdict.fits is None else "yes" if verdict.fits else "no"
+    word = "?" if verdict.fits is None else "no" if not verdict.fits else "tight" if verdict.tight else "yes"
     room = verdict.headroom_bytes
     return word + "*" * verdict.rerun + ("" if room is None else f" {'-' if room < 0 else '+'}{short_size(abs(room))}")
 
@@ -146,6 +157,8 @@ def _notes(fit: Fit) -> list[str]:
         notes[0] += f" A verdict leaves {size(overhead_bytes)} for the driver and the context."
     if any(verdict.rerun for trial in fit.trials for verdict in trial.verdicts.values()):
         notes.append(_RERUN)
+    if any(verdict.word == "tight" for trial in fit.trials for verdict in trial.verdicts.values()):
+        notes.append(_TIGHT)
     return notes
 
 
