@@ -11,6 +11,7 @@ from tuiwatch.plan.errors import require
 _ATTENTION = re.compile(r"Attention|Attn|MLA")
 _TOWER = re.compile(r"vision|visual|image|audio")
 _CACHED_KINDS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
+_HEAD_KEYS = {"head_dim", "num_attention_heads", "num_key_value_heads"}
 _VOCABULARY_MULTIPLE = 64
 
 
@@ -63,6 +64,8 @@ def read_decoder(module: Any) -> Decoder:
     if not (hasattr(module, "can_generate") and module.can_generate()):
         _refuse(module, "it generates no text, so it keeps no KV cache")
     config = whole.get_text_config()
+    if varying := set(getattr(config, "per_layer_attributes", None) or ()) & _HEAD_KEYS:
+        _refuse(module, f"its {min(varying)} differs from layer to layer, and vLLM's cache for that is not sized")
     name, layers = _layers(module, config)
     _check_attention(module, config, layers)
     hidden, heads, vocabulary = (_number(config, key) for key in ("hidden_size", "num_attention_heads", "vocab_size"))
@@ -144,10 +147,10 @@ def _check_attention(module: Any, config: Any, layers: list[Any]) -> None:
         _refuse(module, "its cross-attention also caches an encoder's output")
     if _number(config, "index_topk"):
         _refuse(module, "its sparse attention keeps a second cache, which is not sized")
-    if not any(getattr(parts[0], "is_causal", True) or getattr(parts[-1], "is_causal", False) for parts in found):
-        causal = getattr(config, "is_decoder", True) and not getattr(config, "use_bidirectional_attention", False)
-        if not causal:
-            _refuse(module, "it is an encoder, so it keeps no KV cache")
+    # Some decoders' configs leave is_decoder false, and some of their layers never say that they are causal.
+    causal = [part.is_causal for parts in found for part in parts if hasattr(part, "is_causal")]
+    if causal and not any(causal) and not getattr(config, "is_decoder", False):
+        _refuse(module, "it is an encoder, so it keeps no KV cache")
 
 
 def _check_keys(module: Any, decoder: Decoder, layers: list[Any]) -> None:

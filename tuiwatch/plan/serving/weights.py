@@ -41,7 +41,8 @@ def read_weights(module: Any, decoder: Decoder, element_bytes: int, halved: bool
         matrices = sum(each.numel() for each in tensors if each.dim() > 1)
         in_layers = name.startswith(decoder.layers_name + ".")
         linear = packed or hasattr(part, "in_features") or (in_layers and matrices > 0)
-        split: Split = "vocabulary" if part in ends else _split(name, in_layers) if linear else "whole"
+        by_token = part in ends or name.endswith("embed_tokens_per_layer")
+        split: Split = "vocabulary" if by_token else _split(name, in_layers) if linear else "whole"
         for each in tensors:
             narrowed = halved and not packed and each.is_floating_point() and each.element_size() == 4
             stored[split] += each.numel() * (2 if narrowed else each.element_size())
