@@ -1,5 +1,6 @@
 import copy
 import json
+import weakref
 
 import pytest
 
@@ -7,11 +8,11 @@ from tuiwatch.errors import UserError
 from tuiwatch.hook.models.layers import map_alone
 from tuiwatch.plan import internals
 from tuiwatch.plan.building import build
+from tuiwatch.plan.quantization.adapters import adapting
 from tuiwatch.plan.quantization.applying import quantize
 from tuiwatch.plan.quantization.methods import requested
 from tuiwatch.plan.structure import replace_tensors
 from tuiwatch.plan.training.cuda_rules import as_on_cuda
-from tuiwatch.plan.training.memory_counter import MemoryCounter
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
@@ -48,12 +49,19 @@ def packed(module):
 
 
 def peak_bytes(module, step):
-    counter = MemoryCounter(torch)
-    with as_on_cuda(torch), internals.fake_mode(), internals.dispatch_mode(counter.run):
+    live, totals = weakref.WeakSet(), []
+
+    def count(operator, args, kwargs):
+        result = operator(*args, **kwargs)
+        if isinstance(result, torch.Tensor):
+            live.add(result.untyped_storage())
+            totals.append(sum(storage.nbytes() for storage in live))
+        return result
+
+    with as_on_cuda(torch), internals.fake_mode(), internals.dispatch_mode(count):
         replace_tensors(torch, module, lambda tensor: torch.empty_like(tensor, device="cpu"))
-        counter.begin("step")
         step()
-    return counter.peak_bytes["step"]
+    return max(totals)
 
 
 def test_gpt_oss_20b_is_as_large_as_its_checkpoint(built):
@@ -201,24 +209,27 @@ def test_nf4_restores_one_matrix_at_a_time():
     def step():
         net(torch.empty(8, 4096, dtype=torch.bfloat16, requires_grad=True)).sum().backward()
 
-    weights, matrix, workspace = 4 * 9, 32, 8.125
-    assert peak_bytes(net, step) / MIB == pytest.approx(weights + matrix + workspace, abs=0.5)
+    weights, matrix = 4 * 9, 32
+    assert peak_bytes(net, step) / MIB == pytest.approx(weights + matrix, abs=0.5)
 
 
 @pytest.mark.parametrize(
-    ("values", "method", "targets"),
+    ("values", "method"),
     [
-        (LLAMA, "nf4", "all-linear"),
-        (GPT2, "int8", "all-linear"),
-        ({"model_type": "mixtral", **TINY}, "nf4", ["q_proj"]),
-        ({"model_type": "gpt_oss", **TINY, "num_local_experts": 4}, "nf4", ["q_proj"]),
-        ({"model_type": "llama4_text", **TINY, "num_local_experts": 4}, "nf4", ["q_proj"]),
+        (LLAMA, "nf4"),
+        (GPT2, "int8"),
+        ({"model_type": "mixtral", **TINY, "num_local_experts": 2}, "nf4"),
+        ({"model_type": "gpt_oss", **TINY, "num_local_experts": 2}, "nf4"),
+        ({"model_type": "llama4_text", **TINY, "num_local_experts": 2}, "nf4"),
     ],
 )
-def test_peft_trains_fp32_adapters_through_quantised_layers(built, values, method, targets):
+def test_peft_trains_fp32_adapters_through_quantised_layers(built, values, method):
     peft = pytest.importorskip("peft")
     module = copy.deepcopy(built(values, quantize=method).module)
-    module = peft.get_peft_model(module, peft.LoraConfig(r=4, target_modules=targets))
+    before = packed(module)
+    with adapting(torch, module):
+        peft.get_peft_model(module, peft.LoraConfig(r=4, target_modules="all-linear"))
+    assert {name.replace(".base_layer", "") for name in packed(module)} == before
 
     def step():
         ids = torch.zeros(2, 16, dtype=torch.long)

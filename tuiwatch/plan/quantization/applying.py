@@ -16,11 +16,11 @@ _EXPERTS_NOTE = (
 
 def quantize(torch: Any, module: Any, quantization: Quantization) -> tuple[str, ...]:
     """Packs the weights in place, and returns notes for the user."""
-    # It imports torch.
+    # Its classes derive from torch's, and a config's mistakes are told before torch is imported.
     from tuiwatch.plan.quantization.layers import pack_experts, pack_linear
 
     kind = type(module).__name__
-    if any(map(internals.is_packed, module.modules())):
+    if any(map(internals.packed_names, module.modules())):
         raise UserError(f"{kind} is already quantised.")
     found = [(part, names) for part, names in candidates(torch, module, quantization) if names or quantization.linear]
     if not found:

@@ -28,8 +28,8 @@ def label(module: Any, name: str) -> Any:
     return module._parameters.labels[name]
 
 
-def is_packed(module: Any) -> bool:
-    return isinstance(module._parameters, _Labelling)
+def packed_names(module: Any) -> list[str]:
+    return list(module._parameters.labels) if isinstance(module._parameters, _Labelling) else []
 
 
 def own_parameters(module: Any) -> dict[str, Any]:

@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
+from tuiwatch.plan.errors import require
 from tuiwatch.plan.quantization.formats import LLM_INT8, Blockwise, Format
+
+torch = require("torch")
+_Function: Any = torch.autograd.Function
 
 
 # No slots: the layer map reads `shape` and `quant_type` from the instance's dictionary.
@@ -45,7 +47,7 @@ def _bias_gradient(context: Any, gradient: Any) -> Any:
     return gradient.reshape(-1, gradient.size(-1)).sum(0) if context.needs_input_grad[1] else None
 
 
-class _DequantizedProduct(torch.autograd.Function):
+class _DequantizedProduct(_Function):  # type: ignore[misc]
     """The matrix is restored for each pass and dropped again. Being frozen, it needs no saved input."""
 
     @staticmethod
@@ -60,7 +62,7 @@ class _DequantizedProduct(torch.autograd.Function):
         return gradient @ matrix, _bias_gradient(context, gradient), None
 
 
-class _Int8Product(torch.autograd.Function):
+class _Int8Product(_Function):  # type: ignore[misc]
     """LLM.int8 quantises its input too, and sums in int32. The few outlying columns are left out."""
 
     @staticmethod

@@ -4,18 +4,21 @@ import math
 from types import MethodType
 from typing import Any
 
-import torch
-
 from tuiwatch.errors import UserError
+from tuiwatch.plan.errors import require
 from tuiwatch.plan.quantization import internals
+from tuiwatch.plan.quantization.adapters import with_expert_adapter
 from tuiwatch.plan.quantization.formats import Format, chunks
 from tuiwatch.plan.quantization.kernels import Packing, product
+
+torch = require("torch")
+_Linear: Any = torch.nn.Linear
 
 # More experts than this take turns in groups: what they save is the same, and their temporaries are small anyway.
 _MOST_TURNS = 8
 
 
-class QuantizedLinear(torch.nn.Linear):
+class QuantizedLinear(_Linear):  # type: ignore[misc]
     """It stays a Linear so that peft takes it as a target."""
 
     def forward(self, input: Any) -> Any:
@@ -59,32 +62,38 @@ def _first_matrix(experts: Any) -> str:
     return "gate_up_proj" if experts.has_gate else "up_proj"
 
 
-def _one_expert(experts: Any, name: str, inputs: Any) -> Any:
+def _one_expert(experts: Any, name: str, inputs: Any, adapters: tuple[Any, ...]) -> Any:
     biases = getattr(experts, f"{name}_bias", None)
-    return product(inputs, internals.label(experts, name), None if biases is None else biases[0])
+    output = product(inputs, internals.label(experts, name), None if biases is None else biases[0])
+    for adapter in adapters:
+        if adapter.parameter_name == name:
+            output = with_expert_adapter(adapter, inputs, output)
+    return output
 
 
-def _routed(experts: Any, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
+def _routed(
+    experts: Any, hidden_states: Any, top_k_index: Any, top_k_weights: Any, adapters: tuple[Any, ...] = ()
+) -> Any:
     """One expert after another, each with an even share of the tokens."""
     turns = min(internals.label(experts, "down_proj").shape[0], top_k_index.numel(), _MOST_TURNS)
     total = torch.zeros_like(hidden_states)
     for _ in range(turns):
         tokens = top_k_index.new_zeros(chunks(top_k_index.numel(), turns), dtype=torch.long)
-        states = _one_expert(experts, _first_matrix(experts), hidden_states[tokens])
+        states = _one_expert(experts, _first_matrix(experts), hidden_states[tokens], adapters)
         states = internals.apply_gate(experts, states) if experts.has_gate else experts.act_fn(states)
-        states = _one_expert(experts, "down_proj", states)
+        states = _one_expert(experts, "down_proj", states, adapters)
         if getattr(experts, "has_post_expert_norm", False):
             states = internals.apply_norm(experts, states, tokens)
         total.index_add_(0, tokens, (states * top_k_weights[tokens, :1]).to(total.dtype))
     return total
 
 
-def _dense(experts: Any, hidden_states: Any) -> Any:
+def _dense(experts: Any, hidden_states: Any, adapters: tuple[Any, ...] = ()) -> Any:
     """Llama 4 gives every token to every expert."""
     outputs = []
     for share in hidden_states.chunk(min(experts.num_experts, _MOST_TURNS)):
-        gate, up = _one_expert(experts, "gate_up_proj", share).chunk(2, dim=-1)
-        outputs.append(_one_expert(experts, "down_proj", up * experts.act_fn(gate)))
+        gate, up = _one_expert(experts, "gate_up_proj", share, adapters).chunk(2, dim=-1)
+        outputs.append(_one_expert(experts, "down_proj", up * experts.act_fn(gate), adapters))
     return torch.cat(outputs)
 
 
