@@ -51,7 +51,8 @@ def test_the_examples_verdicts_agree_with_real_small_cards(env, tmp_path, python
         # Each verdict follows from the two at the edge.
         for name in list(cards)[max(0, own - 1) : own + 1]:
             assert really_runs(tmp_path, cards[name], command) == trial["fits"][name]
-    medium = found["trials"][2]
+    small, medium = found["trials"][1:3]
+    assert list(small["verdicts"].values()) == ["does not fit", "tight", "fits", "fits"]
     assert medium["parameters"] == medium["trainable_parameters"] == 36_536_884
     assert medium["start_bytes"] == 0 and medium["loaded_bytes"] == pytest.approx(4 * 36_536_884, rel=0.03)
     peaks = {stage["name"]: stage["peak_allocated_bytes"] for stage in medium["stages"]}

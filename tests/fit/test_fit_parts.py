@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from support.commands import GIB
 from support.frames import values
+from tuiwatch.export.results import fit_document
 from tuiwatch.fit.configs import combine, read_configs
 from tuiwatch.fit.verdicts import TrialSearch
 from tuiwatch.model.fit import Card, Config, Fit, Trial, Verdict
@@ -60,3 +61,37 @@ def test_any_name_stays_in_its_cell(config, verdict, width):
     assert all(line.isprintable() for line in fit_text(fit, width, False).split("\n"))
     table = fit_markdown(fit).split("\n\n")[0].split("\n")
     assert len({line.replace("\\\\", "").replace("\\|", "").count("|") for line in table}) == 1
+
+
+def run_of_gib(config, _card, cap_bytes):
+    peak_bytes, cap_bytes = int(config.values["n"]) * GIB, cap_bytes or 80 * GIB
+    sizes = {"peak_allocated_bytes": peak_bytes, "peak_reserved_bytes": peak_bytes, "overhead_bytes": GIB}
+    return Trial(config, "ok" if peak_bytes <= cap_bytes else "oom", "log", cap_bytes=cap_bytes, **sizes)
+
+
+def test_a_trial_that_leaves_no_room_for_a_long_runs_cache_is_tight():
+    search = TrialSearch(run_of_gib, [CARD], own_card=False)
+    for gib in "568":
+        search.measure(Config({"n": gib}))
+    fit = Fit((CARD,), tuple(search.trials))
+    document = fit_document(fit)
+    found = [(trial["fits"]["8GiB"], trial["verdicts"]["8GiB"]) for trial in document["trials"]]
+    assert found == [(True, "fits"), (True, "tight"), (False, "does not fit")]
+    assert "tight +1.0G" in fit_text(fit, 100, False)
+    assert "fits is n=5, with 2.00 GiB to spare. n=6 passed its trial, but is tight" in document["recommendation"][0]
+
+
+def test_the_gpu_in_use_is_tight_by_what_others_leave_of_it():
+    search = TrialSearch(lambda config, *_: run_of_gib(config, None, 5 * GIB), [CARD], own_card=True)
+    for gib in "34":
+        search.measure(Config({"n": gib}))
+    assert [trial.verdicts["8GiB"].word for trial in search.trials] == ["fits", "tight"]
+
+
+def test_largest_keeps_its_answer_and_says_that_it_is_tight():
+    search = TrialSearch(run_of_gib, [CARD], own_card=False)
+    search.search(Config({}), "n", 1, CARD)
+    document = fit_document(Fit((CARD,), tuple(search.trials), tuple(search.searches)))
+    [found] = document["searches"]
+    assert (document["largest"], found["tight"], found["largest_not_tight"]) == (7, True, 4)
+    assert "That is tight" in document["recommendation"][0]
