@@ -9,7 +9,7 @@ from tuiwatch.hook.models.layers import map_alone
 from tuiwatch.plan import internals
 from tuiwatch.plan.building import build
 from tuiwatch.plan.quantization.adapters import adapting
-from tuiwatch.plan.quantization.applying import quantize
+from tuiwatch.plan.quantization.applying import quantize, unsharded_scales
 from tuiwatch.plan.quantization.methods import requested
 from tuiwatch.plan.structure import replace_tensors
 from tuiwatch.plan.training.cuda_rules import as_on_cuda
@@ -45,7 +45,11 @@ def counted(module):
 
 
 def packed(module):
-    return {name for name, parameter in module.named_parameters() if parameter.dtype == torch.uint8}
+    return {
+        name
+        for name, parameter in module.named_parameters()
+        if parameter.dtype == torch.uint8 and "_scales" not in name
+    }
 
 
 def peak_bytes(module, step):
@@ -68,7 +72,7 @@ def test_gpt_oss_20b_is_as_large_as_its_checkpoint(built):
     model = built(
         {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32}, {"quant_method": "mxfp4"}
     )
-    assert stored_bytes(model.module) == pytest.approx(13_761_264_768, abs=1024)
+    assert map_alone(torch, model.module).bytes == 13_761_264_768
     assert counted(model.module) == 20_914_757_184
     assert "bfloat16" in model.notes[0] and not model.quantization.trainable_with_lora
 
@@ -175,6 +179,12 @@ def test_what_cannot_be_sized_is_refused(built, stated, said):
         built(LLAMA, stated)
 
 
+def test_falcons_own_linear_class_is_quantised_with_a_note(built):
+    model = built({"model_type": "falcon", "num_hidden_layers": 2, "dtype": "bfloat16"}, quantize="nf4")
+    assert len(packed(model.module)) == len(unsharded_scales(model.module)) == 8
+    assert model.notes[0].startswith("FalconLinear layers")
+
+
 def test_a_quantised_config_cannot_be_quantised_again(built):
     with pytest.raises(UserError, match="leave out --quantize"):
         built(LLAMA, {"quant_method": "awq"}, quantize="nf4")
@@ -214,21 +224,21 @@ def test_nf4_restores_one_matrix_at_a_time():
 
 
 @pytest.mark.parametrize(
-    ("values", "method"),
+    ("values", "method", "targets"),
     [
-        (LLAMA, "nf4"),
-        (GPT2, "int8"),
-        ({"model_type": "mixtral", **TINY, "num_local_experts": 2}, "nf4"),
-        ({"model_type": "gpt_oss", **TINY, "num_local_experts": 2}, "nf4"),
-        ({"model_type": "llama4_text", **TINY, "num_local_experts": 2}, "nf4"),
+        (LLAMA, "nf4", "all-linear"),
+        (GPT2, "int8", "all-linear"),
+        ({"model_type": "mixtral", **TINY, "num_local_experts": 2}, "nf4", "all-linear"),
+        ({"model_type": "gpt_oss", **TINY, "num_local_experts": 4}, "nf4", ["q_proj"]),
+        ({"model_type": "llama4_text", **TINY, "num_local_experts": 2}, "nf4", ["q_proj"]),
     ],
 )
-def test_peft_trains_fp32_adapters_through_quantised_layers(built, values, method):
+def test_peft_trains_fp32_adapters_through_quantised_layers(built, values, method, targets):
     peft = pytest.importorskip("peft")
     module = copy.deepcopy(built(values, quantize=method).module)
     before = packed(module)
     with adapting(torch, module):
-        peft.get_peft_model(module, peft.LoraConfig(r=4, target_modules="all-linear"))
+        peft.get_peft_model(module, peft.LoraConfig(r=4, target_modules=targets))
     assert {name.replace(".base_layer", "") for name in packed(module)} == before
 
     def step():

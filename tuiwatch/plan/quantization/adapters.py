@@ -14,10 +14,11 @@ from tuiwatch.plan.quantization.formats import Blockwise
 def adapting(torch: Any, module: Any) -> Iterator[None]:
     """Goes around get_peft_model. It does nothing to a model that is not quantised."""
     # peft takes the size of the experts' adapters from the shape of their parameters.
-    packed = [(part, name, getattr(part, name)) for part in module.modules() for name in internals.packed_names(part)]
-    for part, name, _ in packed:
+    others = (part for part in module.modules() if not isinstance(part, torch.nn.Linear))
+    packed = [(part, name, getattr(part, name)) for part in others for name in internals.packed_names(part)]
+    for part, name, parameter in packed:
         packing = internals.label(part, name)
-        unpacked = torch.empty(packing.shape, dtype=packing.dtype, device="meta")
+        unpacked = torch.empty(packing.shape, dtype=packing.dtype, device=parameter.device)
         setattr(part, name, torch.nn.Parameter(unpacked, requires_grad=False))
     try:
         yield

@@ -4,6 +4,7 @@ from typing import Any
 
 from tuiwatch.errors import UserError
 from tuiwatch.plan.quantization import internals
+from tuiwatch.plan.quantization.formats import LLM_INT8, Blockwise
 from tuiwatch.plan.quantization.methods import Quantization
 from tuiwatch.plan.quantization.selection import candidates
 from tuiwatch.units import GIB
@@ -12,6 +13,7 @@ _EXPERTS_NOTE = (
     "The experts are sized as {method}, as transformers 4 loads them. transformers 5 holds them in one tensor, "
     "which bitsandbytes leaves unquantised: {extra:.1f} GiB more."
 )
+_SUBCLASS_NOTE = "{kinds} layers are sized as {method}, though transformers 5 quantises only plain Linear ones."
 
 
 def quantize(torch: Any, module: Any, quantization: Quantization) -> tuple[str, ...]:
@@ -26,6 +28,7 @@ def quantize(torch: Any, module: Any, quantization: Quantization) -> tuple[str, 
     if not found:
         what = "linear layers besides its head" if quantization.linear else "experts"
         raise UserError(f"{quantization.method} has nothing to quantise: {kind} has no {what}, or all are skipped.")
+    subclasses = {type(part).__name__ for part, names in found if not names} - {"Linear", "Conv1D"}
     saved_bytes = 0
     for part, names in found:
         if names:
@@ -34,10 +37,27 @@ def quantize(torch: Any, module: Any, quantization: Quantization) -> tuple[str, 
             saved_bytes -= _own_bytes(part)
         elif quantization.linear:
             pack_linear(part, quantization.linear, quantization.compute_dtype)
-    if saved_bytes and quantization.method in ("nf4", "fp4", "int8"):
-        return (_EXPERTS_NOTE.format(method=quantization.method, extra=saved_bytes / GIB),)
-    return ()
+    notes, method = [], quantization.method
+    if saved_bytes:
+        notes.append(_EXPERTS_NOTE.format(method=method, extra=saved_bytes / GIB))
+    if subclasses:
+        notes.append(_SUBCLASS_NOTE.format(method=method, kinds=" and ".join(sorted(subclasses))))
+    return tuple(notes) if _by_bitsandbytes(quantization.linear) else ()
+
+
+def unsharded_scales(module: Any) -> set[Any]:
+    """For fully_shard's `ignored_params`: bitsandbytes keeps its scales whole on every rank."""
+    return {
+        getattr(part, name)
+        for part in module.modules()
+        for name in internals.packed_names(part)
+        if name.endswith("_scales") and _by_bitsandbytes(internals.label(part, name).format)
+    }
+
+
+def _by_bitsandbytes(stored: object) -> bool:
+    return isinstance(stored, Blockwise) or stored == LLM_INT8
 
 
 def _own_bytes(module: Any) -> int:
-    return sum(tensor.nbytes for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)))
+    return sum(parameter.nbytes for parameter in module.parameters(recurse=False))

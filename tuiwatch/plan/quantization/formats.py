@@ -21,7 +21,7 @@ class Blockwise:
     bits: int = 4
 
     def scale_bytes(self, rows: int, columns: int) -> int:
-        blocks, table_bytes = chunks(rows * columns, _BLOCK), 2**self.bits * _FLOAT32_BYTES
+        blocks, table_bytes = chunks(rows * columns, _BLOCK), (1 << self.bits) * _FLOAT32_BYTES
         if not self.double_quant:
             return table_bytes + blocks * _FLOAT32_BYTES
         scales, byte_table, offset = chunks(blocks, _BLOCK_OF_SCALES), 256, 1

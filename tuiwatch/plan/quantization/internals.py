@@ -14,14 +14,13 @@ class _Labelling(dict[str, Any]):
         super().__setitem__(name, parameter)
 
 
-def store(module: Any, name: str, packed: Any, scales: Any, label: Any) -> None:
+def store(module: Any, name: str, packed: Any, label: Any) -> None:
     """The label goes where bitsandbytes keeps a weight's true shape, which is where the layer map looks."""
     if not isinstance(module._parameters, _Labelling):
         module._parameters = _Labelling(module._parameters)
         module._parameters.labels = {}
     module._parameters.labels[name] = label
     module._parameters[name] = packed
-    module._buffers[f"{name}_scales"] = scales
 
 
 def label(module: Any, name: str) -> Any:

@@ -1,6 +1,7 @@
 """Turns a linear layer, or a mixture's experts, into its packed form in place."""
 
 import math
+from dataclasses import replace
 from types import MethodType
 from typing import Any
 
@@ -49,12 +50,14 @@ def _pack(module: Any, name: str, stored: Format, transposed: bool, compute_dtyp
         rows, columns = columns, rows
     compute = getattr(torch, compute_dtype) if compute_dtype else weight.dtype
     packing = Packing(shape, stored.name, stored, rows, columns, weight.dtype, compute)
-    # Flat, so that FSDP shards it evenly. The scales are a buffer, since bitsandbytes keeps them whole on each rank.
+    # Flat, so that FSDP shards it evenly.
     values, scales = (
-        torch.empty(math.prod(stack) * size_bytes, dtype=torch.uint8, device="meta")
+        torch.nn.Parameter(torch.empty(math.prod(stack) * size_bytes, dtype=torch.uint8, device="meta"), False)
         for size_bytes in (chunks(rows * columns * stored.bits, 8), stored.scale_bytes(rows, columns))
     )
-    internals.store(module, name, torch.nn.Parameter(values, requires_grad=False), scales, packing)
+    internals.store(module, name, values, packing)
+    # They count towards the weights' bytes, but stand for no parameters.
+    internals.store(module, f"{name}_scales", scales, replace(packing, shape=(0,)))
     return packing
 
 

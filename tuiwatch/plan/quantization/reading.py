@@ -139,7 +139,7 @@ def _fp8(settings: _Settings) -> Quantization:
         settings.block("weight_block_size") if settings.get("weight_block_size") is not None else (None,) * 2
     )
     stored = Tiled("fp8", 8, rows, columns)
-    return _uniform("fp8", f"FP8, {_layout(stored)}", False, stored)
+    return _uniform("fp8", f"FP8, {_layout(stored)}", True, stored)
 
 
 def _fbgemm_fp8(_: _Settings) -> Quantization:

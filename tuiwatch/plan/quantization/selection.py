@@ -38,8 +38,11 @@ def candidates(torch: Any, model: Any, quantization: Quantization) -> Iterator[t
 
 
 def _is_linear(torch: Any, module: Any) -> bool:
-    """As in transformers, a subclass is left alone, since its forward may be its own."""
-    return type(module) is torch.nn.Linear or (type(module).__name__ == "Conv1D" and hasattr(module, "nf"))
+    """Falcon's subclass is one. Routers, and the layer whose weight MultiheadAttention reads itself, are not."""
+    kind = type(module).__name__
+    if isinstance(module, torch.nn.Linear):
+        return kind.endswith("Linear") and kind != "NonDynamicallyQuantizableLinear"
+    return kind == "Conv1D" and hasattr(module, "nf")
 
 
 def _expert_matrices(module: Any) -> list[str]:
