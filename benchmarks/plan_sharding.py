@@ -3,7 +3,7 @@
     PYTHONPATH=tests python -m gpusim --cuda a800x8 python benchmarks/plan_sharding.py
 
 One rank of a job runs alone, in PyTorch's `fake` process group, on 4 tokens so that activations vanish.
-ZeRO's ranks differ, so its rows give the fuller of the first and the last, on GPUs 0 and 1.
+Ranks differ under ZeRO 1 and 2, so those rows give the fuller of the first and the last, on GPUs 0 and 1.
 Words after the script choose the rows whose names hold one. Exits with 1 if a peak is more than 5% off.
 """
 
@@ -123,6 +123,9 @@ def wrap(case, model):
             "zero_optimization": zero,
         }
         engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+        # The simulator computes no values, and DeepSpeed skips a step whose gradients look infinite.
+        engine.optimizer.has_overflow = lambda *args, **options: False
+        sys.modules[type(engine.optimizer).__module__].is_invalid_grad_norm = lambda norm: False
         return engine, engine.backward, engine.step
 
     if case.shard:
@@ -209,7 +212,8 @@ def main():
     for case in CASES:
         if options.words and not any(word in str(case) for word in options.words):
             continue
-        runs = [rank.submit(measure, case) for rank in ((first, last) if case.shard in ZERO_STAGES else (first,))]
+        ranks = (first, last) if case.shard in ("zero1", "zero2") else (first,)
+        runs = [rank.submit(measure, case) for rank in ranks]
         weights = runs[0].result()[0]
         real = {stage: max(run.result()[1][stage] for run in runs) for stage in STAGES}
         formula = predict(case, weights, options.ranks)
