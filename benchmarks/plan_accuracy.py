@@ -1,34 +1,36 @@
-"""Compares `plan --train` with the real allocator, and times case A.
+"""Compares `plan --train` with the real allocator.
 
     PYTHONPATH=tests python -m gpusim --cuda a800x8 python benchmarks/plan_accuracy.py
 
 On a real GPU, leave out the simulator. Words after the script choose the rows whose names hold one.
-Exits with 1 if any stage is more than 5% off.
+Exits with 1 if any stage is more than 3% off.
 """
 
 import gc
 import json
-import resource
-import subprocess
 import sys
 import tempfile
-import time
 import warnings
+from functools import partial
 from pathlib import Path
 
+import peft
 import torch
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import masking_utils
 
-from support.models import LLAMA_70B
+from tuiwatch.model.plan import Recipe
 from tuiwatch.plan.building import build
-from tuiwatch.plan.internals import unpacked_sequences
-from tuiwatch.plan.training.recipe import Recipe
-from tuiwatch.plan.structure import replace_tensors
-from tuiwatch.plan.training.estimate import estimate, train
+from tuiwatch.plan.internals import one_rank_of, unpacked_sequences
+from tuiwatch.plan.structure import blocks, replace_tensors
+from tuiwatch.plan.training.batches import loss_of, make_batch
+from tuiwatch.plan.training.checkpointing import checkpoint_blocks
+from tuiwatch.plan.training.estimate import Estimator
 
 MIB = 1 << 20
-TOLERANCE = 0.05
+TOLERANCE = 0.03
 CONFIGS = {
     "GPT-2": {"model_type": "gpt2"},
     "Llama 1.1B": {
@@ -39,13 +41,20 @@ CONFIGS = {
         "num_attention_heads": 32,
         "num_key_value_heads": 4,
     },
+    "Gemma-2 2B": {"model_type": "gemma2"},
     "BERT base": {"model_type": "bert"},
     "T5 small": {"model_type": "t5", "decoder_start_token_id": 0},
+}
+OPTIMIZERS = {
+    "adamw": torch.optim.AdamW,
+    "adamw-fused": partial(torch.optim.AdamW, fused=True),
+    "sgd-momentum": partial(torch.optim.SGD, momentum=0.9),
 }
 BF16 = "bfloat16"
 CASES = [
     ("GPT-2", None, Recipe(8, 1024)),
     ("GPT-2", None, Recipe(1, 128)),
+    ("GPT-2", None, Recipe(2, 256, accumulate=2)),
     ("GPT-2", None, Recipe(8, 1024, autocast=BF16)),
     ("GPT-2", None, Recipe(8, 512, checkpointing=True)),
     ("Llama 1.1B", BF16, Recipe(4, 2048)),
@@ -57,6 +66,17 @@ CASES = [
     ("T5 small", None, Recipe(16, 256, autocast=BF16)),
     ("ConvNet", None, Recipe(128, input_shape=(3, 64, 64), optimizer="sgd-momentum")),
     ("ConvNet", None, Recipe(128, input_shape=(3, 64, 64), autocast=BF16, checkpointing=True)),
+    ("GPT-2", None, Recipe(8, 1024, lora=8, lora_targets="c_attn")),
+    ("Llama 1.1B", BF16, Recipe(2, 1024, lora=16)),
+    ("Llama 1.1B", BF16, Recipe(4, 2048, autocast=BF16, checkpointing=True, lora=64, lora_dropout=0.1)),
+    ("Gemma-2 2B", BF16, Recipe(1, 1024, lora=16, lora_targets="q_proj,v_proj")),
+    ("T5 small", None, Recipe(16, 256, lora=8)),
+    ("GPT-2", None, Recipe(4, 512, shard="fsdp", ranks=4)),
+    ("Llama 1.1B", BF16, Recipe(1, 128, shard="fsdp", ranks=8)),
+    ("Llama 1.1B", None, Recipe(2, 2048, autocast=BF16, selective_checkpointing=True, shard="fsdp", ranks=8)),
+    ("Llama 1.1B", BF16, Recipe(2, 1024, checkpointing=True, lora=16, shard="fsdp", ranks=2)),
+    ("Gemma-2 2B", BF16, Recipe(1, 512, checkpointing=True, accumulate=2, shard="fsdp", ranks=4)),
+    ("BERT base", None, Recipe(16, 512, shard="fsdp", ranks=2)),
 ]
 
 
@@ -67,6 +87,35 @@ def convnet():
 
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 100)
     return nn.Sequential(block(3, 128), block(128, 256), block(256, 512), *head)
+
+
+def train(built, recipe, begin):
+    """Two steps on the GPU, with every block, as a user would write them."""
+    model = built.module
+    replace_tensors(torch, model, lambda tensor: torch.zeros_like(tensor, device="cuda"))
+    batch = make_batch(torch, built, recipe, "cuda")
+    if recipe.checkpointing or recipe.selective_checkpointing:
+        checkpoint_blocks(torch, model, selective=recipe.selective_checkpointing)
+    low = getattr(torch, recipe.autocast) if recipe.autocast else None
+    if recipe.lora:
+        targets = recipe.lora_targets if recipe.lora_targets == "all-linear" else recipe.lora_targets.split(",")
+        config = peft.LoraConfig(r=recipe.lora, target_modules=targets, lora_dropout=recipe.lora_dropout)
+        model = peft.get_peft_model(model, config)
+    if recipe.shard:
+        mesh = init_device_mesh("cuda", (recipe.ranks,))
+        for unit in (*blocks(torch, built.module), model):
+            fully_shard(unit, mesh=mesh, mp_policy=MixedPrecisionPolicy(param_dtype=low))
+    optimizer = OPTIMIZERS[recipe.optimizer]([each for each in model.train().parameters() if each.requires_grad])
+    for _ in range(2):
+        for _ in range(recipe.accumulate):
+            begin("forward")
+            with torch.autocast("cuda", low, enabled=low is not None):
+                loss = loss_of(torch, model(*batch.args, **batch.kwargs))
+            begin("backward")
+            loss.backward()
+        begin("optimizer")
+        optimizer.step()
+        optimizer.zero_grad()
 
 
 def measure(built, recipe):
@@ -81,34 +130,33 @@ def measure(built, recipe):
 
     gc.collect()
     torch.cuda.empty_cache()
-    replace_tensors(torch, built.module, lambda tensor: torch.zeros_like(tensor, device="cuda"))
     # The simulator computes nothing, so transformers would find packed sequences in stale positions.
-    with unpacked_sequences(masking_utils):
-        train(torch, built, recipe, "cuda", begin)
+    with unpacked_sequences(masking_utils), one_rank_of(torch, recipe.ranks):
+        train(built, recipe, begin)
     begin(None)
     return peaks
 
 
 def compare(model, dtype, recipe):
-    real, estimated = measure(build(model, dtype), recipe), estimate(build(model, dtype), recipe).peak_bytes
+    real = measure(build(model, dtype), recipe)
+    estimated = {stage: parts.total for stage, parts in Estimator(build(model, dtype)).stages(recipe).items()}
     errors = {stage: estimated[stage] / real[stage] - 1 for stage in real}
     return max(real.values()), max(estimated.values()), errors
 
 
 def describe(dtype, recipe):
-    shape = "×".join(map(str, (recipe.batch, *(recipe.input_shape or (recipe.seq,)))))
-    autocast = recipe.autocast and f"autocast {recipe.autocast}"
-    return ", ".join(filter(None, [shape, dtype, recipe.optimizer, autocast, recipe.checkpointing and "checkpointing"]))
-
-
-def time_case_a(path):
-    path.write_text(json.dumps(LLAMA_70B))
-    for name, options in (("place", ""), ("estimate", "--train --batch 1 --seq 4096")):
-        command = [sys.executable, "-m", "tuiwatch", "plan", path, "--gpus", "21GiB,5x23GiB", *options.split()]
-        began, used = time.monotonic(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-        cpu_s = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - used
-        print(f"Case A, {name}: {time.monotonic() - began:.1f} s, CPU {cpu_s:.1f} s")
+    words = [
+        "×".join(map(str, (recipe.batch, *(recipe.input_shape or (recipe.seq,))))),
+        dtype,
+        recipe.optimizer,
+        recipe.autocast and f"autocast {recipe.autocast}",
+        recipe.checkpointing and "checkpointing",
+        recipe.selective_checkpointing and "selective checkpointing",
+        recipe.accumulate > 1 and f"{recipe.accumulate} batches",
+        recipe.lora and f"LoRA {recipe.lora}",
+        recipe.shard and f"FSDP2 over {recipe.ranks}",
+    ]
+    return ", ".join(filter(None, words))
 
 
 def main(words):
@@ -127,8 +175,6 @@ def main(words):
             worst = max(worst, *map(abs, errors.values()))
             shares = " | ".join(f"{error:+.1%}" for error in (estimated / real - 1, *errors.values()))
             print(f"| {name} | {step} | {real / MIB:.0f} | {estimated / MIB:.0f} | {shares} |", flush=True)
-        if not words:
-            time_case_a(path)
     return int(worst > TOLERANCE)
 
 

@@ -1,6 +1,6 @@
 """`plan --serve` against vLLM 0.19's start-up logs on H100s, published by llm-d-incubation/llm-d-planner (d3121e0).
 
-python benchmarks/published_serving.py
+plan_published.py prints the comparison.
 """
 
 import json
@@ -90,14 +90,3 @@ def rows():
         label = name + (f", {gpus} GPUs" if gpus > 1 else "") + (f", {kv_dtype} cache" if kv_dtype else "")
         found.append(Row(label, published, Figures(*(size / GIB for size in sizes), serving.tokens)))
     return found
-
-
-def main():
-    print("| Model | Weights, GiB | Activations, GiB | KV cache, GiB | Tokens |\n| --- | ---: | ---: | ---: | ---: |")
-    for name, published, estimated in rows():
-        cells = (f"{real:,} ({ours / real - 1:+.1%})" for real, ours in zip(published, estimated, strict=True))
-        print(f"| {name} | {' | '.join(cells)} |")
-
-
-if __name__ == "__main__":
-    main()

@@ -9,39 +9,9 @@ import pytest
 
 from support.commands import GIB, MIB, tuiwatch
 from support.models import LLAMA_70B
-from tuiwatch.cli.main import main
 
 ROOT = Path(__file__).parents[2]
 SMALL = {"model_type": "gpt2", "n_layer": 2, "n_embd": 64, "n_head": 2, "vocab_size": 1000}
-NETS = """
-import torch
-from torch import nn
-
-def net():
-    print("building")
-    return nn.Sequential(*(nn.Sequential(nn.Linear(256, 1024), nn.GELU(), nn.Linear(1024, 256)) for _ in range(4)))
-
-def with_example():
-    return net(), torch.zeros(2, 512, 256)
-
-class Branching(nn.Linear):
-    def forward(self, x):
-        return x if x.sum() > 1 else super().forward(x)
-
-def branching():
-    return Branching(4, 4), {"x": torch.ones(1, 4)}
-
-def tied():
-    model = nn.Sequential(nn.Embedding(100, 8), nn.Linear(8, 100, bias=False))
-    model[1].weight = model[0].weight
-    return model
-
-def broken():
-    raise KeyError("width")
-
-def nothing():
-    pass
-"""
 REMOTE = """
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -56,28 +26,6 @@ class OwnModel(PreTrainedModel):
         super().__init__(config)
         self.layer = nn.Linear(3, 5)
 """
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch, capfd):
-    """The command in this process, which then imports torch only once, on a machine with no GPU."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(os, "environ", dict(os.environ))
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr("tuiwatch.cli.commands.plan.local_rooms", tuple)
-    Path("nets.py").write_text(NETS)
-
-    def call(model, options="", status=0):
-        if not isinstance(model, str):
-            Path("model.json").write_bytes(model if isinstance(model, bytes) else json.dumps(model).encode())
-            model = "model.json"
-        result = main(["plan", model, *options.split()])
-        out, err = capfd.readouterr()
-        assert result == status, err
-        assert not (status and out)
-        return err if status else json.loads(out) if "--json" in options else " ".join(out.split())
-
-    return call
 
 
 def peaks(document):
@@ -230,11 +178,19 @@ def test_trusted_code_is_planned_on_this_machine_s_free_memory(machine, tmp_path
     assert [22 * GIB < gpu["limit_bytes"] < 24 * GIB for gpu in document["gpus"]] == [True, True]
 
 
-def test_estimates_are_within_five_percent_of_the_allocator(machine):
-    rows = ["8×1024, adamw, autocast", "8×2048", "BERT base 16×512, adamw, autocast", "16×256", "ConvNet"]
+def test_estimates_are_within_three_percent_of_the_allocator(machine):
+    rows = [
+        "BERT base 16×512, adamw, autocast",
+        "ConvNet",
+        "LoRA 8",
+        "Gemma",
+        "FSDP2 over 4",
+        "selective",
+        "LoRA 16, F",
+    ]
     env = machine().env(cuda=True)
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "tests"), env.get("PYTHONPATH")]))
     benchmark = [sys.executable, ROOT / "benchmarks/plan_accuracy.py", *rows]
     result = subprocess.run(benchmark, env=env, capture_output=True, text=True, timeout=600, check=False)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert len(result.stdout.splitlines()) == 2 + 6
+    assert len(result.stdout.splitlines()) == 2 + 10

@@ -1,6 +1,7 @@
 """The JSON of `plan`, `fit`, `compare` and nccl-tests logs. Keys may be added here, and never changed."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 
 from tuiwatch.analysis.runs.comparison import Figure
 from tuiwatch.export.json import SCHEMA, Document, fields, model_document, stage_document
@@ -18,6 +19,8 @@ def plan_document(plan: Plan) -> Document:
         "gpus": [{"device": device, "limit_bytes": limit} for device, limit in plan.limits.items()],
         "device_map": plan.device_map,
         "training": _training_document(plan.training) if plan.training else None,
+        "serving": {"estimate": True, **asdict(plan.serving)} if plan.serving else None,
+        "quantization": plan.quantization,
         "notes": list(plan.notes),
     }
 
@@ -25,12 +28,22 @@ def plan_document(plan: Plan) -> Document:
 def _training_document(training: Training) -> Document:
     return {
         "estimate": True,
-        **fields(training, "peak_allocated_bytes context_bytes needed_bytes device room_bytes fits"),
-        **fields(training, "input_shape optimizer autocast checkpointing"),
+        **{name: value for name, value in asdict(training.recipe).items() if name != "quantize"},
+        **fields(training, "peak_allocated_bytes context_bytes nccl_bytes cache_bytes needed_bytes least_needed_bytes"),
+        **fields(training, "device room_bytes fits verdict input_shape trainable_parameters assumptions"),
+        "largest": training.largest and training.largest.value,
+        "largest_of": training.largest and training.largest.of,
         "stages": [
-            {"name": name, "device": training.device, "peak_allocated_bytes": peak, "exact": False}
-            for name, peak in training.stage_bytes.items()
+            {
+                "name": name,
+                "device": training.device,
+                "peak_allocated_bytes": parts.total,
+                "exact": False,
+                "parts": {f"{part}_bytes": size for part, size in asdict(parts).items()},
+            }
+            for name, parts in training.stages.items()
         ],
+        "changes": [asdict(change) for change in training.changes],
     }
 
 

@@ -1,5 +1,7 @@
 """Every private name of torch and transformers that planning uses."""
 
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -25,6 +27,32 @@ def tensor_tables(module: Any) -> tuple[dict[str, Any], ...]:
     return module._parameters, module._buffers, vars(module)
 
 
+def own_tensors(module: Any) -> list[tuple[str, Any]]:
+    """Its parameters, its buffers, and the tensors that are plain attributes."""
+    tensor = sys.modules["torch"].Tensor
+    return [(name, each) for table in tensor_tables(module) for name, each in table.items() if isinstance(each, tensor)]
+
+
+def local_shard(tensor: Any) -> Any:
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def called_by_fsdp() -> bool:
+    """FSDP works in hooks, so a model's own operators have none of its frames above them."""
+    return any("_fully_shard" in frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
+
+
+@contextmanager
+def one_rank_of(torch: Any, ranks: int) -> Iterator[None]:
+    """A process group whose collectives do nothing."""
+    store = require("torch.testing._internal.distributed.fake_pg").FakeStore()
+    torch.distributed.init_process_group("fake", store=store, rank=0, world_size=ranks)
+    try:
+        yield
+    finally:
+        torch.distributed.destroy_process_group()
+
+
 def leaves(tree: Any) -> list[Any]:
     return list(require("torch.utils._pytree").tree_leaves(tree))
 
@@ -37,17 +65,21 @@ def fake_mode() -> Any:
     return require("torch._subclasses.fake_tensor").FakeTensorMode(allow_non_fake_inputs=True)
 
 
+def fake_tensor_class() -> Any:
+    return require("torch._subclasses.fake_tensor").FakeTensor
+
+
+def on_meta(mode: Any) -> Any:
+    """Within it, fake tensors are the meta tensors that they wrap, and no mode sees an operator."""
+    return sys.modules["torch._subclasses.fake_tensor"].in_kernel_invocation_manager(mode)
+
+
 def known_value(fake: Any) -> bool:
     return getattr(fake, "constant", None) is not None
 
 
 def reads_a_value(torch: Any, operator: Any) -> bool:
     return operator is torch.ops.aten._local_scalar_dense.default
-
-
-def updates_lists_in_place(operator: Any) -> bool:
-    name: str = operator._schema.name
-    return name.startswith(("aten::_foreach_", "aten::_fused_adam")) and name.endswith("_")
 
 
 def is_grouped_product(operator: Any) -> bool:

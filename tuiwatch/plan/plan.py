@@ -1,32 +1,46 @@
-"""A model's map, placement and training estimate, put together."""
+"""A model's map, its placement, and the estimate for training or serving it, put together."""
 
 import gc
 import logging
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass
 
-from tuiwatch.analysis.visible_gpus import CONTEXT_BYTES
+from tuiwatch.errors import UserError
 from tuiwatch.hook.models.layers import map_alone
-from tuiwatch.model.plan import Plan, Training
-from tuiwatch.plan import internals
+from tuiwatch.model.plan import Plan, Recipe, Training
+from tuiwatch.model.serving import ServingOptions
 from tuiwatch.plan.building import Built, build
 from tuiwatch.plan.errors import blamed, require
 from tuiwatch.plan.gpus import GpuMemory
-from tuiwatch.plan.training.recipe import Recipe
-from tuiwatch.plan.structure import blocks
-from tuiwatch.plan.training.estimate import estimate
+from tuiwatch.plan.placement import device_map
+from tuiwatch.plan.serving.estimate import estimate_serving
+from tuiwatch.plan.training.adapters import check_targets
+from tuiwatch.plan.training.answer import plan_training
+from tuiwatch.plan.training.estimate import Estimator
+from tuiwatch.plan.training.untrained import freeze_untrained, untrained_notes
 
 _UNPLACED = "unplaced"
+_GUESSED = "The model reads tensors' values, which were taken as 0: a real step may branch otherwise."
 
 
-def plan_model(
-    model: str, dtype: str | None, rooms: Sequence[GpuMemory], recipe: Recipe | None, *, trust_remote_code: bool
-) -> Plan:
+@dataclass(frozen=True, slots=True)
+class Question:
+    model: str
+    rooms: Sequence[GpuMemory]
+    dtype: str | None = None
+    trust_remote_code: bool = False
+    quantize: str | None = None
+    double_quant: bool = True
+    recipe: Recipe | None = None
+    largest: str | None = None
+    serving: ServingOptions | None = None
+
+
+def plan_model(question: Question, progress: Callable[[str], None] = lambda _: None) -> Plan:
     # With no GPU in sight, neither a library nor the user's code can open a context.
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -35,9 +49,12 @@ def plan_model(
     try:
         with redirect_stdout(sys.stderr), warnings.catch_warnings():
             warnings.simplefilter("ignore")
+            progress("Loading PyTorch, and building the model without its weights")
             with _uncollected():
-                built = build(model, dtype, trust_remote_code)
-            return make_plan(built, rooms, recipe)
+                built = build(
+                    question.model, question.dtype, question.trust_remote_code, question.quantize, question.double_quant
+                )
+            return _answer(built, question, progress)
     finally:
         logging.disable(logging.NOTSET)
 
@@ -53,43 +70,35 @@ def _uncollected() -> Iterator[None]:
         gc.enable()
 
 
-def make_plan(built: Built, rooms: Sequence[GpuMemory], recipe: Recipe | None = None) -> Plan:
-    torch = require("torch")
+def _answer(built: Built, question: Question, progress: Callable[[str], None]) -> Plan:
+    rooms = question.rooms
+    training, notes = _training(built, question.recipe, question, progress) if question.recipe else (None, [])
+    serving = estimate_serving(built, question.serving, rooms) if question.serving else None
+    progress("Placing the layers")
     places = device_map(built.module, rooms) if rooms else None
     built.module.hf_device_map = {"": _UNPLACED} if places is None else places
     with blamed(f"cannot map {type(built.module).__name__}"):
-        model = map_alone(torch, built.module)
-    del built.module.hf_device_map
+        model = map_alone(require("torch"), built.module)
     limits = {f"cuda:{index}": room.weights_bytes for index, room in enumerate(rooms)}
-    plan = Plan(model, limits, places, None, built.notes)
-    return _with_training(plan, built, rooms, recipe) if recipe else plan
+    quantization = built.quantization.description if built.quantization else None
+    return Plan(model, limits, places, (*built.notes, *notes), quantization, training, serving)
 
 
-def _with_training(plan: Plan, built: Built, rooms: Sequence[GpuMemory], recipe: Recipe) -> Plan:
-    result = estimate(built, recipe)
-    free = {device: room.free_bytes for device, room in zip(plan.limits, rooms, strict=True)}
-    device = max(free, key=free.__getitem__, default=None)
-    choices = recipe.optimizer, recipe.autocast, recipe.checkpointing
-    room_bytes = free[device] if device else None
-    training = Training(result.peak_bytes, result.input_shape, *choices, device, room_bytes, CONTEXT_BYTES)
-    guess = ("The model reads tensors' values, which were taken as 0: a real step may branch otherwise.",)
-    return replace(plan, training=training, notes=plan.notes + (guess if result.guessed else ()))
-
-
-_UNLIMITED_BYTES = 1 << 62
-
-
-def device_map(module: Any, rooms: Sequence[GpuMemory]) -> dict[str, int | str]:
-    """As `device_map="auto"`: balanced over the GPUs, with the CPU for what is left."""
-    torch, accelerate = require("torch"), require("accelerate")
-    # A block's residual sum needs both ends on one device.
-    whole = internals.no_split_classes(module) or sorted(
-        {type(block).__name__ for block in blocks(torch, module)} - {"Sequential"}
-    )
-    limits: dict[int | str, int] = {index: room.weights_bytes for index, room in enumerate(rooms) if room.weights_bytes}
-    several = len(limits) > 1
-    limits["cpu"] = _UNLIMITED_BYTES
-    with blamed(f"accelerate cannot place {type(module).__name__}"):
-        if several:
-            limits = accelerate.utils.get_balanced_memory(module, limits, no_split_module_classes=whole)
-        return dict(accelerate.infer_auto_device_map(module, limits, no_split_module_classes=whole))
+def _training(
+    built: Built, recipe: Recipe, question: Question, progress: Callable[[str], None]
+) -> tuple[Training, list[str]]:
+    stored = built.quantization
+    if stored and not stored.trainable_with_lora:
+        raise UserError(
+            f"weights in {stored.method} cannot be trained, even with adapters. Plan the unquantised model."
+        )
+    if stored and not recipe.lora:
+        raise UserError(f"quantised weights ({stored.method}) cannot be trained themselves: add --lora R, such as 16.")
+    if recipe.upcast and not stored:
+        raise UserError("--upcast is for a quantised model: add --quantize, or train in fp32 with --dtype fp32.")
+    check_targets(built.module, recipe)
+    estimator = Estimator(built, progress)
+    training = plan_training(estimator, recipe, question.rooms, question.largest)
+    step = estimator.step(training.recipe)
+    freeze_untrained(built.module, step, recipe)
+    return training, [*untrained_notes(built.module, step), *[_GUESSED] * step.guessed]

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tuiwatch.errors import UserError
+from tuiwatch.model.plan import Recipe
 from tuiwatch.plan import internals
 from tuiwatch.plan.building import Built
-from tuiwatch.plan.training.recipe import Recipe
 
 
 class Batch(NamedTuple):

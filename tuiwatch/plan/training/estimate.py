@@ -1,77 +1,56 @@
-"""Estimates each stage's peak by training on fake tensors."""
+"""Each stage's peak: a traced step's activations, with what the optimizer and sharding add."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
-from tuiwatch.errors import UserError
-from tuiwatch.plan import internals
-from tuiwatch.plan.training.batches import loss_of, make_batch
+from tuiwatch.model.plan import Parts, Recipe
 from tuiwatch.plan.building import Built
-from tuiwatch.plan.training.cuda_rules import as_on_cuda
-from tuiwatch.plan.errors import blamed, require
-from tuiwatch.plan.training.memory_counter import MemoryCounter
-from tuiwatch.plan.training.recipe import OPTIMIZERS, Recipe
-from tuiwatch.plan.structure import blocks, replace_tensors
-
-# The optimizer's state first exists at the end of step one.
-_STEPS = 2
+from tuiwatch.plan.errors import require
+from tuiwatch.plan.training.moments import Moment
+from tuiwatch.plan.training.optimizers import Weight
+from tuiwatch.plan.training.repeats import find_stacks
+from tuiwatch.plan.training.sharding import holdings
+from tuiwatch.plan.training.step import Step, trace_step
 
 
-@dataclass(frozen=True, slots=True)
-class Estimate:
-    peak_bytes: dict[str, int]
-    """By stage."""
-    input_shape: tuple[int, ...]
-    guessed: bool
+class Estimator:
+    """For one model. Recipes that differ only after backward share a trace."""
+
+    def __init__(
+        self, built: Built, progress: Callable[[str], None] = lambda _: None, every_block: bool = False
+    ) -> None:
+        self.built, self._progress = built, progress
+        self._stacks = [] if every_block else find_stacks(require("torch"), built.module)
+        self._steps: dict[Recipe, Step] = {}
+
+    def step(self, recipe: Recipe) -> Step:
+        traced = replace(recipe, optimizer="adamw", accumulate=1, bucket=None)
+        traced = traced if recipe.shard == "fsdp" else replace(traced, shard=None, ranks=1)
+        if traced not in self._steps:
+            tokens = f" of {recipe.seq:,} tokens" if recipe.seq else ""
+            self._progress(f"Tracing step {len(self._steps) + 1}: a batch of {recipe.batch or 1:,}{tokens}")
+            self._steps[traced] = trace_step(self.built, traced, self._stacks)
+        return self._steps[traced]
+
+    def stages(self, recipe: Recipe) -> dict[str, Parts]:
+        step = self.step(recipe)
+        return stage_peaks(step.moments, step.weights, step.workspace_bytes, recipe)
+
+    def peak_bytes(self, recipe: Recipe) -> int:
+        return max(parts.total for parts in self.stages(recipe).values())
 
 
-def estimate(built: Built, recipe: Recipe) -> Estimate:
-    """Leaves the model's tensors fake. They are on `cpu`: fake `cuda` ones need a driver for backward."""
-    torch = require("torch")
-    counter = MemoryCounter(torch)
-
-    def fake(tensor: Any) -> Any:
-        return torch.empty_like(tensor, device="cpu")
-
-    with blamed(f"cannot train {type(built.module).__name__} on fake tensors"):
-        with as_on_cuda(torch), internals.fake_mode(), internals.dispatch_mode(counter.run):
-            replace_tensors(torch, built.module, fake)
-            shape = train(torch, built, recipe, "cpu", counter.begin)
-        return Estimate(counter.peak_bytes, shape, counter.guessed)
-
-
-def train(torch: Any, built: Built, recipe: Recipe, device: str, begin: Callable[[str], None]) -> tuple[int, ...]:
-    """The plain loop that estimates stand for. Returns the shape of its first input."""
-    module = built.module.train()
-    parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    if not parameters:
-        raise UserError(f"{type(module).__name__} has no trainable parameters.")
-    batch = make_batch(torch, built, recipe, device)
-    if recipe.checkpointing:
-        _checkpoint(torch, module)
-    kind, options = OPTIMIZERS[recipe.optimizer]
-    optimizer = getattr(torch.optim, kind)(parameters, lr=1e-3, **options)
-    low = getattr(torch, recipe.autocast) if recipe.autocast else None
-    for _ in range(_STEPS):
-        begin("forward")
-        with torch.autocast(device, low, enabled=low is not None):
-            loss = loss_of(torch, module(*batch.args, **batch.kwargs))
-        begin("backward")
-        loss.backward()
-        begin("optimizer")
-        optimizer.step()
-        optimizer.zero_grad()
-    return next((tuple(leaf.shape) for leaf in internals.leaves(tuple(batch)) if isinstance(leaf, torch.Tensor)), ())
-
-
-def _checkpoint(torch: Any, module: Any) -> None:
-    if hasattr(module, "gradient_checkpointing_enable"):
-        module.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
-        return
-    found = set(blocks(torch, module))
-    if not found:
-        raise UserError("--checkpointing needs blocks of layers in a ModuleList or Sequential; this model has none.")
-    for block in found:
-        block.forward = partial(require("torch.utils.checkpoint").checkpoint, block.forward, use_reentrant=False)
+def stage_peaks(
+    moments: Sequence[Moment], weights: Sequence[Weight], workspace_bytes: int, recipe: Recipe
+) -> dict[str, Parts]:
+    # FSDP has run for real, so the weights are its shards and the moments have its buffers.
+    shard, ranks = (None, 1) if recipe.shard == "fsdp" else (recipe.shard, recipe.ranks)
+    held_at = holdings(shard, ranks, weights, recipe.optimizer, recipe.accumulate, recipe.bucket)
+    peaks: dict[str, Parts] = {}
+    for moment in moments:
+        held = held_at(moment.stage, moment.gradients)
+        activations, communication = moment.activations + workspace_bytes, moment.communication + held.communication
+        parts = Parts(held.weights, held.gradients, held.optimizer, activations, communication)
+        if moment.stage not in peaks or parts.total > peaks[moment.stage].total:
+            peaks[moment.stage] = parts
+    return peaks
