@@ -80,7 +80,7 @@ def a100_errors():
             f"{model}, {method}, {gpus}×{batch}",
             f"{peak_bytes / GIB:.2f}" if peak_bytes else "out of memory",
             f"{estimate / GIB:.2f}",
-            f"{error:+.1%}" if peak_bytes else "",
+            f"{round(error, 3) + 0:+.1%}" if peak_bytes else "",
             f"{used_mib * MIB / GIB:.1f}" if peak_bytes else "",
             needs(plan),
             plan["verdict"],
@@ -110,9 +110,8 @@ def serving_errors():
     table("Served", "Weights, GiB", "Activations, GiB", "KV cache, GiB", "Tokens")
     for name, published, estimated in published_serving.rows():
         errors = [ours / real - 1 for real, ours in zip(published, estimated, strict=True)]
-        print(
-            f"| {name} | {' | '.join(f'{real:,} ({off:+.1%})' for real, off in zip(published, errors, strict=True))} |"
-        )
+        cells = (f"{real:,} ({round(off, 3) + 0:+.1%})" for real, off in zip(published, errors, strict=True))
+        print(f"| {name} | {' | '.join(cells)} |")
         yield max(errors, key=abs), ""
 
 

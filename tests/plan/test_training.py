@@ -40,6 +40,18 @@ class Skips(Ensemble):
         kept = [x := member(x) for member in self.members]
         return sum(each.exp() for each in kept)
 
+class Window(nn.Module):
+    def __init__(self, width, index):
+        super().__init__()
+        self.layer, self.width, self.index = nn.Linear(64, 64), width, index
+
+    def forward(self, x):
+        y = self.layer(x).view(-1, self.width, 64)
+        return x + ((y @ y.mT).softmax(-1) @ y).view_as(x)
+
+def windows():
+    return nn.Sequential(*(Window(width, index) for index, width in enumerate((2, 2, 64, 2, 64, 2, 64, 2))))
+
 def shrinking():
     return nn.Sequential(*(nn.Sequential(nn.Conv1d(64, 64, 3), nn.ReLU()) for _ in range(6)))
 """
@@ -80,7 +92,7 @@ def test_a_few_blocks_give_what_every_block_gives(run, config, recipe):
     assert max(weight.copies for weight in quick.step(recipe).weights) > 1
 
 
-@pytest.mark.parametrize("name", ["Ensemble", "Twice", "Skips", "shrinking"])
+@pytest.mark.parametrize("name", ["Ensemble", "Twice", "Skips", "windows", "shrinking"])
 def test_like_blocks_that_are_not_a_plain_chain_are_counted_right(run, name):
     Path("odd.py").write_text(UNCHAINED)
     built, recipe = build(f"odd.py:{name}"), Recipe(32, input_shape=(64, 64))
@@ -182,10 +194,32 @@ def test_the_search_is_exact_and_short():
 def test_each_way_forward_fits_and_has_its_own_figure(run):
     given = "--batch 4 --seq 2048 --gpus 40GiB"
     changes = training(run, MISTRAL, given)["changes"]
-    assert ["--lora" in each["flags"] for each in changes] == [True, True, False]
+    assert ["--lora" in each["flags"] for each in changes] == [True, False]
     for change in changes:
         plan = training(run, MISTRAL, f"{given} {change['flags']}")
         assert (plan["verdict"], plan["peak_allocated_bytes"]) == ("fits", change["peak_allocated_bytes"])
+
+
+def test_a_change_for_a_float32_mixture_is_what_its_flags_give(run):
+    mixture, given = {"model_type": "mixtral"}, "--train --json --seq 2048 --gpus 2x80GiB"
+    changes = run(mixture, given)["training"]["changes"]
+    assert "--lora 16 --dtype bfloat16 --shard fsdp --ranks 2" in changes[0]["flags"]
+    document = run(mixture, f"{given} {changes[1]['flags']}")
+    assert document["training"]["peak_allocated_bytes"] == changes[1]["peak_allocated_bytes"]
+    assert document["notes"] == changes[1]["notes"] != []
+
+
+def test_a_change_names_the_flag_that_it_replaces(run):
+    changes = training(run, MISTRAL, "--seq 16384 --lora 16 --selective-checkpointing --gpus 48GiB")["changes"]
+    assert changes[0]["flags"] == "--checkpointing and no --selective-checkpointing"
+
+
+def test_a_mixture_takes_the_usual_targets(run):
+    mixture = LLAMA | {"model_type": "qwen3_moe", "num_experts": 8}
+    some, more = (
+        training(run, mixture, f"--seq 8 --lora 8 --lora-targets q_proj{rest}") for rest in ("", ",down_proj")
+    )
+    assert some["trainable_parameters"] < more["trainable_parameters"]
 
 
 def test_a_change_that_keeps_the_result_comes_first(run):
@@ -206,7 +240,13 @@ def test_a_tower_that_gets_no_image_is_frozen_and_said_to_be(run):
     [
         ({"model_type": "mamba", "num_hidden_layers": 1}, "--train --seq 512", "one token at a time"),
         ({"model_type": "rwkv", "num_hidden_layers": 2}, "--train --seq 512", "one token at a time"),
-        (LLAMA, "--train --seq 8 --lora 8 --lora-targets q_proj,qproj", "no layer 'qproj'. Its linear layers: q_proj"),
+        (
+            LLAMA,
+            "--train --seq 8 --lora 8 --lora-targets q_proj,qproj",
+            "no layer 'qproj' to adapt. It has: embed_tokens, q_proj",
+        ),
+        (LLAMA, "--train --seq 8 --lora 8 --lora-targets mlp", "no layer 'mlp'"),
+        (LLAVA, "--train --seq 8 --input-shape 3x336x336", "leave out --input-shape"),
         (LLAMA, "--train --seq 8 --quantize nf4", "add --lora"),
         (LLAMA | {"quantization_config": {"quant_method": "awq", "bits": 4}}, "--train --seq 8", "add --lora"),
         (LLAMA, "--train --seq 8 --lora 8 --upcast", "for a quantised model"),

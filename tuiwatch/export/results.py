@@ -28,7 +28,7 @@ def plan_document(plan: Plan) -> Document:
 def _training_document(training: Training) -> Document:
     return {
         "estimate": True,
-        **{name: value for name, value in asdict(training.recipe).items() if name != "quantize"},
+        **{name: value for name, value in asdict(training.recipe).items() if name not in ("dtype", "quantize")},
         **fields(training, "peak_allocated_bytes context_bytes nccl_bytes cache_bytes needed_bytes least_needed_bytes"),
         **fields(training, "device room_bytes fits verdict input_shape trainable_parameters assumptions"),
         "largest": training.largest and training.largest.value,

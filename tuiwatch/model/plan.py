@@ -24,8 +24,9 @@ class Recipe:
     lora_targets: str = "all-linear"
     lora_dropout: float = 0.0
     lora_dtype: str = "float32"
+    dtype: str | None = None
     quantize: str | None = None
-    """Only for a model that was built without it."""
+    """These two are only for trying a change: what the user gives is in the model as it was built."""
     upcast: bool = False
     shard: str | None = None
     ranks: int = 1

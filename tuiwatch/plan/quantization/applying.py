@@ -1,5 +1,6 @@
 """Quantises a model on the meta device."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from tuiwatch.errors import UserError
@@ -16,8 +17,8 @@ _EXPERTS_NOTE = (
 _SUBCLASS_NOTE = "{kinds} layers are sized as {method}, though transformers 5 quantises only plain Linear ones."
 
 
-def quantize(torch: Any, module: Any, quantization: Quantization) -> tuple[str, ...]:
-    """Packs the weights in place, and returns notes for the user."""
+def quantize(torch: Any, module: Any, quantization: Quantization, copies: Mapping[int, int] = {}) -> tuple[str, ...]:
+    """Packs the weights in place, and returns notes. `copies` says, by id, how many a module stands for."""
     # Its classes derive from torch's, and a config's mistakes are told before torch is imported.
     from tuiwatch.plan.quantization.layers import pack_experts, pack_linear
 
@@ -32,9 +33,9 @@ def quantize(torch: Any, module: Any, quantization: Quantization) -> tuple[str, 
     saved_bytes = 0
     for part, names in found:
         if names:
-            saved_bytes += _own_bytes(part)
+            before_bytes = _own_bytes(part)
             pack_experts(part, names, quantization.experts, quantization.compute_dtype)
-            saved_bytes -= _own_bytes(part)
+            saved_bytes += (before_bytes - _own_bytes(part)) * copies.get(id(part), 1)
         elif quantization.linear:
             pack_linear(part, quantization.linear, quantization.compute_dtype)
     notes, method = [], quantization.method

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from tuiwatch.errors import UserError
 from tuiwatch.plan.quantization.formats import LLM_INT8, Blockwise, Format
 
+NF4_PARAMETER_BYTES = 0.51587
+"""With double quantisation, for a rough figure."""
+
 
 @dataclass(frozen=True, slots=True)
 class Quantization:

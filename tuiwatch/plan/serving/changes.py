@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tuiwatch.model.serving import ServingChange, ServingOptions
+from tuiwatch.plan.quantization.methods import NF4_PARAMETER_BYTES
 from tuiwatch.plan.serving.budget import divide
 from tuiwatch.plan.serving.cards import smallest_used, too_few
 from tuiwatch.plan.serving.decoder import Decoder
@@ -12,7 +13,7 @@ from tuiwatch.units import GIB
 
 _SHORTEST_SEQ = 512
 _MOST_GPUS = 64
-_PARAMETER_BYTES = {"int8": 1.0, "nf4": 0.51587}
+_PARAMETER_BYTES = {"int8": 1.0, "nf4": NF4_PARAMETER_BYTES}
 
 
 @dataclass(frozen=True, slots=True)

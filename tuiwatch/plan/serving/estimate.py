@@ -41,6 +41,8 @@ def _check_options(request: ServingOptions, sizes: Sequence[int]) -> None:
         raise UserError("--gpu-utilization is a share of the GPU: give a number above 0 and up to 1, such as 0.9.")
     if request.kv_dtype not in (None, "fp8"):
         raise UserError(f"--kv-dtype takes fp8, not {request.kv_dtype!r}. Without it, the cache has the model's type.")
+    if request.batch_tokens and request.batch_tokens < (request.batch_requests or 0):
+        raise UserError("each request of a batch takes a token, so --batch-tokens cannot be below --batch-requests.")
     if too_few(sizes, request.tensor_parallel):
         raise UserError(
             f"--tensor-parallel {request.tensor_parallel} needs that many GPUs, and there are {len(sizes)}. "

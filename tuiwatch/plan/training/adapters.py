@@ -11,6 +11,8 @@ from tuiwatch.plan.errors import blamed, require
 from tuiwatch.plan.quantization.adapters import adapting
 
 _MOST_NAMES = 12
+# peft finds these in a mixture, though they are no modules there.
+_OF_EXPERTS = ("gate_proj", "up_proj", "down_proj", "gate_up_proj", "w1", "w2", "w3", "gate")
 # peft trains these heads in full, beside the adapters.
 _TASKS = {
     "SequenceClassification": "SEQ_CLS",
@@ -21,14 +23,13 @@ _TASKS = {
 
 def check_targets(module: Any, recipe: Recipe) -> None:
     """peft passes over a name that matches nothing, as long as another matches."""
-    names = [f".{name}" for name, _ in module.named_modules()]
+    kinds = "in_features", "nf", "in_channels", "num_embeddings"
+    names = [f".{name}" for name, part in module.named_modules() if any(hasattr(part, each) for each in kinds)]
+    has_experts = any(name.endswith("experts") for name, _ in module.named_modules())
     for target in _targets(recipe):
-        if not any(name.endswith(f".{target}") for name in names):
-            linear = (
-                name for name, part in module.named_modules() if hasattr(part, "in_features") or hasattr(part, "nf")
-            )
-            known = ", ".join(list(dict.fromkeys(name.rpartition(".")[2] for name in linear))[:_MOST_NAMES])
-            raise UserError(f"--lora-targets: the model has no layer {target!r}. Its linear layers: {known or 'none'}.")
+        if not (any(name.endswith(f".{target}") for name in names) or (has_experts and target in _OF_EXPERTS)):
+            known = ", ".join(list(dict.fromkeys(name.rpartition(".")[2] for name in names))[:_MOST_NAMES])
+            raise UserError(f"--lora-targets: the model has no layer {target!r} to adapt. It has: {known or 'none'}.")
 
 
 def names_single_blocks(recipe: Recipe) -> bool:

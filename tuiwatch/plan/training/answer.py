@@ -27,7 +27,10 @@ def plan_training(estimator: Estimator, recipe: Recipe, rooms: Sequence[GpuMemor
         return rooms[smallest(ranks)].free_bytes
 
     largest = _largest(estimator, recipe, largest_of, room(recipe.ranks)) if largest_of else None
-    recipe = _with(recipe, largest.of, largest.value or 1) if largest else recipe
+    if largest:
+        # If none fits, the changes that would help are those for a size worth training at.
+        least = min(_FIRST_SEQ, estimator.built.positions or _FIRST_SEQ) if largest.of == "seq" else 1
+        recipe = _with(recipe, largest.of, largest.value or least)
     step, peak_bytes = estimator.step(recipe), estimator.peak_bytes(recipe)
     extra = allowance(peak_bytes, recipe.ranks)
     verdict = judge(peak_bytes, room(recipe.ranks), recipe.ranks) if rooms else None

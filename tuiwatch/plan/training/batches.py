@@ -25,9 +25,11 @@ def make_batch(torch: Any, built: Built, recipe: Recipe, device: str) -> Batch:
     shape = recipe.input_shape or (_image_shape(config) if main == "pixel_values" else None)
     if recipe.seq and built.positions and recipe.seq > built.positions:
         raise UserError(f"--seq {recipe.seq} is beyond the model's {built.positions} positions.")
-    if shape and main != "input_ids":
+    if shape and main == "input_ids":
+        raise UserError(f"{type(module).__name__} is given tokens alone: leave out --input-shape, and give --seq N.")
+    if shape:
         inputs = torch.zeros(size, *shape, dtype=dtype, device=device)
-    elif recipe.seq and not shape and main in (None, "input_ids"):
+    elif recipe.seq and main in (None, "input_ids"):
         inputs = torch.zeros(size, recipe.seq, dtype=torch.long, device=device)
     else:
         wanted = {None: "--seq N or --input-shape SHAPE", "input_ids": "--seq N, for its tokens"}

@@ -12,6 +12,8 @@ from typing import Any
 from tuiwatch.plan import internals
 from tuiwatch.plan.training.trace import Trace
 
+_SIMPLE = str, int, float, type(None)
+
 
 class NotRepeated(Exception):
     """Blocks that look alike are not called alike, or not one upon the other."""
@@ -33,13 +35,14 @@ def find_stacks(torch: Any, module: Any) -> list[Stack]:
     for name, parent, blocks in _lists(torch, module, "", module):
         # The mask that a block is given may go by the config alone.
         types = getattr(getattr(parent, "config", None), "layer_types", None) or ()
+        kinds = _kinds(list(blocks))
         first: dict[Hashable, int] = {}
         models: dict[int, int] = {}
         for index, block in list(enumerate(blocks))[1:-1]:
             if list(block.children()) and all(uses[id(each)] == 1 for each in block.parameters()):
                 # FSDP holds the weights of the block before while this one runs.
                 before = sum(each.numel() for each in blocks[index - 1].parameters())
-                kind = _kind(block), before, types[index] if len(types) == len(blocks) else None
+                kind = kinds[index], before, types[index] if len(types) == len(blocks) else None
                 model = first.setdefault(kind, index)
                 models |= {index: model} if model != index else {}
         stacks += [Stack(name, models, len(blocks))] if models else []
@@ -54,20 +57,31 @@ def _lists(torch: Any, module: Any, name: str, parent: Any) -> Iterator[tuple[st
             yield from _lists(torch, child, f"{name}.{key}".lstrip("."), module)
 
 
-def _kind(block: Any) -> tuple[Any, ...]:
-    """A number counts only as zero or not, since a block's index or its drop rate changes no size."""
-    return tuple(
-        (
-            type(part),
-            tuple((key, each.shape, each.dtype, each.requires_grad) for key, each in internals.own_tensors(part)),
-            tuple(
-                (key, value if isinstance(value, str) else repr(value) if isinstance(value, tuple) else bool(value))
-                for key, value in vars(part).items()
-                if isinstance(value, str | tuple | int | float | None)
-            ),
-        )
-        for part in block.modules()
-    )
+def _kinds(blocks: list[Any]) -> list[Hashable]:
+    """Equal for blocks that differ in no more than their index, and rates that go by it."""
+    described = [dict(_settings(block)) for block in blocks]
+    for key in {key for each in described for key in each}:
+        values = {index: each[key] for index, each in enumerate(described) if key in each}
+        if all(type(value) is int for value in values.values()):
+            follows_index = len({value - index for index, value in values.items()}) == 1
+        else:
+            follows_index = all(type(value) is float for value in values.values())
+            follows_index = follows_index and len(set(values.values())) == len(values)
+        for index in values if follows_index else ():
+            described[index][key] = bool(values[index])
+    return [tuple(each.items()) for each in described]
+
+
+def _settings(block: Any) -> Iterator[tuple[tuple[str, str], Any]]:
+    for name, part in block.named_modules():
+        yield (name, ""), type(part)
+        for key, tensor in internals.own_tensors(part):
+            yield (name, key), (tensor.shape, tensor.dtype, tensor.requires_grad)
+        for key, value in vars(part).items():
+            if isinstance(value, _SIMPLE):
+                yield (name, key), value
+            elif value and isinstance(value, tuple | list | dict) and not key.startswith("_"):
+                yield (name, key), tuple(each for each in internals.leaves(value) if isinstance(each, _SIMPLE))
 
 
 def stand_ins(torch: Any, module: Any, stacks: list[Stack]) -> dict[int, Any]:

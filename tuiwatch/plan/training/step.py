@@ -66,9 +66,12 @@ def _fresh(torch: Any, built: Built, stacks: list[repeats.Stack]) -> Built:
     return built
 
 
-def _prepare(torch: Any, module: Any, recipe: Recipe) -> tuple[str, ...]:
+def _prepare(torch: Any, module: Any, recipe: Recipe, copies: dict[int, int]) -> tuple[str, ...]:
     """What is done to a model on the meta device, before it is trained. Returns notes for the user."""
-    notes = quantize(torch, module, requested(recipe.quantize)) if recipe.quantize else ()
+    for parameter in module.parameters() if recipe.dtype else ():
+        if parameter.is_floating_point():
+            parameter.data = parameter.data.to(getattr(torch, str(recipe.dtype)))
+    notes = quantize(torch, module, requested(recipe.quantize), copies) if recipe.quantize else ()
     if recipe.lora:
         adapters.add_adapters(torch, module, recipe)
     if not any(parameter.requires_grad for parameter in module.parameters()):
@@ -90,7 +93,7 @@ def _trace(torch: Any, built: Built, recipe: Recipe, stacks: list[repeats.Stack]
     mode = internals.fake_mode()
     module, trace = built.module, Trace(torch, mode)
     loops = TokenLoops(torch, type(module).__name__, recipe.seq)
-    notes = _prepare(torch, module, recipe)
+    notes = _prepare(torch, module, recipe, repeats.copies(module, stacks))
     trained: set[int] = set()
 
     def run(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

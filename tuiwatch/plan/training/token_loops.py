@@ -4,7 +4,7 @@ from typing import Any
 
 from tuiwatch.errors import UserError
 
-_LONGEST_LOOP = 64
+_LONGEST_LOOP = 256
 _ENOUGH_TO_TELL = 16
 
 

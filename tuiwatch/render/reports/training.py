@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 
-from tuiwatch.model.plan import Largest, Training
+from tuiwatch.model.plan import Largest, Recipe, Training
 from tuiwatch.render.primitives.table import Column, table
 from tuiwatch.render.primitives.text import BLANK, Row, row, rule, wrap
 from tuiwatch.units import count, mib, size
@@ -19,7 +19,7 @@ def training_rows(training: Training, width: int) -> list[Row]:
         BLANK,
         *_stages(training, width),
         BLANK,
-        *(wrap(_largest(training.largest), width) if training.largest else []),
+        *(wrap(_largest(training.largest, training.recipe), width) if training.largest else []),
         *wrap(_verdict(training), width),
         *_changes(training, width),
     ]
@@ -36,9 +36,9 @@ def _stages(training: Training, width: int) -> list[Row]:
     return table([Column("Stage", str, left=True), *map(column, shown)], list(sizes), width)
 
 
-def _largest(largest: Largest) -> str:
+def _largest(largest: Largest, recipe: Recipe) -> str:
     if not largest.value:
-        return f"No --{largest.of} fits, not even 1."
+        return f"No --{largest.of} fits, not even 1. These figures are for {getattr(recipe, largest.of)}."
     why = ", which is all that the model takes" if largest.is_model_limit else ""
     return f"The largest --{largest.of} that fits is {largest.value}{why}."
 
