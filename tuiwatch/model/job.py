@@ -5,6 +5,7 @@ from typing import Literal
 
 from tuiwatch.model.holders import AllocationLine, Holders, SourceLine
 from tuiwatch.model.layers import Model
+from tuiwatch.model.timing import StepTime, Timing
 
 
 @dataclass(frozen=True, slots=True)
@@ -283,6 +284,9 @@ class Job:
     """The most forward calls that have waited for a backward. In a pipeline, each stage has its own number."""
     answers: tuple[str, ...] = ()
     """The requests that its hook takes."""
+    timing: Timing | None = None
+    step_times: tuple[StepTime, ...] = ()
+    """The whole run, in at most 64 points."""
 
     @property
     def state(self) -> Literal["running", "ended", "failed", "killed"]:
