@@ -16,6 +16,7 @@ from tuiwatch.model.frame import Frame, GpuUse, Host, Process
 from tuiwatch.model.gpu import Driver, Gpu
 from tuiwatch.model.job import Allocator, Event, Job, Stage
 from tuiwatch.model.layers import Model
+from tuiwatch.model.timing import Timing
 
 SCHEMA = 1
 Document = dict[str, Any]
@@ -92,7 +93,18 @@ def job_document(job: Job) -> Document:
         "models": [model_document(model) for model in job.models],
         "notes": list(job.notes),
         "pace": job.pace and fields(job.pace, "first_step_time step_s samples_per_s tokens_per_s"),
+        "timing": job.timing and _timing(job.timing),
+        "step_times": [fields(point, "step seconds") for point in job.step_times],
         "ending": job.ending and fields(job.ending, "time error killed"),
+    }
+
+
+def _timing(timing: Timing) -> Document:
+    return {
+        **fields(timing, "step_s data_wait_s"),
+        "stages": [fields(stage, "name cpu_s gpu_s") for stage in timing.stages],
+        **fields(timing, "samples_per_s gpu_device"),
+        "loader": timing.loader and fields(timing.loader, "workers batch_size cores busy_cores"),
     }
 
 

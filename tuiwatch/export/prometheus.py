@@ -44,6 +44,8 @@ HELP = {
     "hook_up": "1 if the job's hook answers. If not, PyTorch's figures are left out.",
     "job_steps_total": "Optimizer steps, or calls of step().",
     "job_step_duration_seconds": "The time that a step takes.",
+    "job_data_wait_seconds": "The time that a typical recent step waits for data, on the CPU's clock.",
+    "job_stage_duration_seconds": "The time that a typical recent step spends in a stage, on the CPU's or GPU's clock.",
     "job_samples_per_second": "Throughput in samples.",
     "job_tokens_per_second": "Throughput in tokens.",
     "allocator_allocated_bytes": "Live tensors.",
@@ -213,6 +215,11 @@ def _job(pid: int, job: Job, silent: set[int]) -> Iterator[_Reading]:
         yield "job_step_duration_seconds", labels, job.pace.step_s
         yield "job_samples_per_second", labels, job.pace.samples_per_s
         yield "job_tokens_per_second", labels, job.pace.tokens_per_s
+    if job.timing:
+        yield "job_data_wait_seconds", labels, job.timing.data_wait_s
+        for part in job.timing.stages[:MOST_STAGES]:
+            yield "job_stage_duration_seconds", labels | {"stage": part.name, "clock": "cpu"}, part.cpu_s
+            yield "job_stage_duration_seconds", labels | {"stage": part.name, "clock": "gpu"}, part.gpu_s
     places: dict[str, Labels] = {}
     for device in job.devices[:MOST_DEVICES]:
         place = places[device.device] = labels | {"device": device.device, "gpu": device.gpu_index}
