@@ -11,6 +11,7 @@ from tuiwatch.collect.counters.readers import OutsideReaders
 from tuiwatch.collect.host.load import HostReader
 from tuiwatch.collect.host.processes import Facts, ProcessTable
 from tuiwatch.collect.jobs import join
+from tuiwatch.collect.jobs.busy_gpus import BusyGpus
 from tuiwatch.collect.jobs.container_sockets import ContainerSockets
 from tuiwatch.collect.jobs.link import Hooked
 from tuiwatch.collect.jobs.namespaces import Claim, Resolution, Resolver, Uses
@@ -41,6 +42,7 @@ class Collector:
         self._private = ContainerSockets()
         self._resolver = Resolver()
         self._unused_memory = UnusedMemory()
+        self._busy = BusyGpus()
         self._first = True
         self._rows: dict[int, Process] = {}
         self._sampling = threading.Lock()
@@ -91,6 +93,7 @@ class Collector:
         hooked = self._hooks.read(began + timeout_s * _HOOKS_SHARE)
         host = self._host.read()
         gpus = tuple(_with_host_memory(reading.gpu, host) for reading in readings)
+        self._busy.add(gpus)
         uses, deadline = _uses_by_pid(readings), began + timeout_s
         table = self._facts(uses, hooked, deadline)
         views = {facts.view: pid for pid, facts in table.items() if facts.view and facts.rss_bytes and pid in uses}
@@ -144,7 +147,10 @@ class Collector:
         job = join.join(hook.job, row.gpus, indices, facts.visible_devices)
         rank = row.rank if job.rank is None else job.rank
         placed = join.placed_as(job, old.job) if job.ending else job
-        return replace(row, job=placed, hook_error=hook.error, rank=rank, group=job.group or row.group)
+        row = replace(row, job=placed, hook_error=hook.error, rank=rank, group=job.group or row.group)
+        if job.ending:
+            return row
+        return replace(row, cpu_limit=facts.cpu_limit, gpu_busy_percent=self._busy.percent(row.gpu_indices))
 
     def _row(self, facts: Facts, uses: tuple[GpuUse, ...], foreign: bool, outside: OutsideCounters | None) -> Process:
         """The earlier row itself if nothing has changed, which saves building it and lets drawing skip it."""

@@ -68,6 +68,10 @@ class Process:
     """Set once it has run no kernel for a long time."""
     numbered_by_srun: bool = False
     outside: OutsideCounters | None = None
+    cpu_limit: float | None = None
+    """The cores that a hooked job's cgroup allows, if it has a quota."""
+    gpu_busy_percent: int | None = None
+    """The mean utilisation of the busiest of a hooked job's GPUs, over the last few samples."""
 
     @property
     def devices(self) -> tuple[Allocator, ...]:

@@ -1,0 +1,72 @@
+"""Finds the folders of a process's cgroup, in v1 and v2. The hook uses this too."""
+
+import os
+import re
+
+MOUNTS = "/proc/self/mountinfo"
+VMSTAT = "/proc/vmstat"
+
+
+def read(path: str) -> str:
+    """Or nothing, if it cannot be read."""
+    try:
+        with open(path, "rb") as file:
+            return os.fsdecode(file.read())
+    except OSError:
+        return ""
+
+
+def number(path: str) -> int | None:
+    """None too for v2's `max` and v1's -1, which mean no limit."""
+    text = read(path).strip()
+    return int(text) if text.isdecimal() else None
+
+
+def table(path: str) -> dict[str, int]:
+    """A file with a name and a number on each line."""
+    lines = (line.split() for line in read(path).splitlines())
+    return {words[0].rstrip(":"): int(words[1]) for words in lines if len(words) > 1 and words[1].isdecimal()}
+
+
+def membership(pid: int) -> str:
+    return read(f"/proc/{pid}/cgroup")
+
+
+def folders(pid: int, controller: str) -> tuple[str, ...]:
+    """Its own cgroup's, and then its ancestors', as far as they are mounted here."""
+    entries = (line.split(":", 2) for line in membership(pid).splitlines())
+    paths = {name: entry[2] for entry in entries if len(entry) == 3 for name in entry[1].split(",")}
+    is_v1 = controller in paths
+    names = _names(paths.get(controller if is_v1 else "", ".."))
+    # A cgroup outside our namespace is given as a path that leads above the root.
+    if ".." in names:
+        return ()
+    found: tuple[str, ...] = ()
+    for mount in re.finditer(r"^\S+ \S+ \S+ (\S+) (\S+) .* - (cgroup2?) \S+ (\S+)$", read(MOUNTS), re.MULTILINE):
+        root, point = _names(_unescaped(mount[1])), _unescaped(mount[2])
+        has_controller = controller in mount[4].split(",") if is_v1 else mount[3] == "cgroup2"
+        if has_controller and names[: len(root)] == root:
+            below = names[len(root) :]
+            chain = tuple(os.path.join(point, *below[:depth]) for depth in range(len(below), -1, -1))
+            found = max(found, chain, key=len)
+    return found
+
+
+def oom_counter(pid: int) -> str | None:
+    """The file in which the nearest cgroup counts the OOM killer's victims."""
+    files = (
+        f"{folder}/{name}" for folder in folders(pid, "memory") for name in ("memory.events", "memory.oom_control")
+    )
+    return next((path for path in files if oom_kills(path) is not None), None)
+
+
+def oom_kills(path: str) -> int | None:
+    return table(path).get("oom_kill")
+
+
+def _names(path: str) -> list[str]:
+    return [name for name in path.split("/") if name]
+
+
+def _unescaped(path: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), path)
