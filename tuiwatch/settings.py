@@ -15,6 +15,7 @@ FRACTION = "TUIWATCH_FRACTION"
 LAYERS = "TUIWATCH_LAYERS"
 PASSIVE = "TUIWATCH_PASSIVE"
 TRACE = "TUIWATCH_TRACE"
+TIMING = "TUIWATCH_TIMING"
 RECORDED = "TUIWATCH_RECORDED"
 # `fit` gives these to a trial: a folder for its last states, the steps to take, and the cap of the card on trial.
 TRIAL = "TUIWATCH_TRIAL"

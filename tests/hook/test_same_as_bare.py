@@ -1,6 +1,6 @@
 """Each kind of job runs bare and under `tuiwatch run` with a viewer, and must end the same. See --times.
 
-Every second hooked run is asked `why` throughout.
+Every second hooked run has --timing, and is asked `why` throughout.
 """
 
 import json
@@ -56,6 +56,7 @@ ON_ONE_GPU = {
     "one thread, passive": Case("one_thread.py", 15, 3, ("--passive",)),
     "one thread, by layer, expandable": Case("one_thread.py", 15, 3, ("--layers",), EXPANDABLE),
     "one thread, with lines": Case("one_thread.py", 15, 3, ("--trace",)),
+    "loaders": Case("loaders.py", 24),
     "thread pool": Case("thread_pool.py", 0),
     "python allocator": Case("python_allocator.py", None, marks=POOLS),
     "python allocator, passive": Case("python_allocator.py", None, 0, ("--passive",), marks=POOLS),
@@ -94,7 +95,7 @@ def compare(request, tmp_path, spawn_job):
         assert bare["status"] == case.status and (bare["output"] or bare["errors"]), bare["errors"]
         for turn in range(2 * request.config.getoption("--times")):
             with viewer(), asking_why(turn) if turn % 2 else nullcontext():
-                hooked = start([TUIWATCH, "run", *case.options], case, env)
+                hooked = start([TUIWATCH, "run", *case.options, *["--timing"] * (turn % 2)], case, env)
                 assert ending(hooked) == bare
             [job] = [each for each in read_last_states(paths.last_state_directory())[0] if each.pid == hooked.pid]
             assert (job.hook_fault, job.eval_with_grad) == (None, None)
@@ -126,7 +127,7 @@ def test_on_hardware(compare, case, gpu):
 
 def test_a_seeded_soak_of_threads_tasks_pools_and_viewers(gpu, spawn, request):
     seed, seconds = (request.config.getoption(f"--soak-{name}") for name in ("seed", "seconds"))
-    command = [TUIWATCH, "run", "--layers", sys.executable, JOBS / "soak.py", str(seed), str(seconds)]
+    command = [TUIWATCH, "run", "--layers", "--timing", sys.executable, JOBS / "soak.py", str(seed), str(seconds)]
     with viewer(comes_and_goes=seed) as seen, asking_why(seed):
         process = spawn(command, env=gpu.env(cuda=True), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
         output, errors = process.communicate(timeout=seconds + 180)

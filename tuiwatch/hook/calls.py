@@ -21,13 +21,20 @@ _LONGEST_NAME, _LONGEST_MARK = 60, 200
 
 
 def watch(
-    model: Any = None, optimizer: Any = None, *, layers: bool = False, passive: bool = False, trace: bool = False
+    model: Any = None,
+    optimizer: Any = None,
+    *,
+    layers: bool = False,
+    passive: bool = False,
+    trace: bool = False,
+    timing: bool = False,
 ) -> None:
     """Let tuiwatch see this job. Call it again for each further model.
 
     The model is not changed, and is not kept alive. With `layers`, one step's activations are measured
     layer by layer. With `passive`, nothing in the allocator is patched or reset, and most stage peaks
     are only bounds. With `trace`, the line that made each tensor is kept, so that an OOM can list them.
+    With `timing`, stages are timed on the GPU's clock too.
     """
     if not (torch := _torch()):
         return
@@ -42,6 +49,8 @@ def watch(
             hook.state.detector.layer_activations.want()
         if trace:
             hook.guarded(hook.answers.keep_lines)
+        if timing:
+            hook.state.read_gpu_clock(hook.guarded)
         for each in optimizers:
             hook.guarded(hook.state.counter.add_optimizer, each)
         if model is not None:

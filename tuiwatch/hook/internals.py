@@ -128,6 +128,34 @@ def wrap_backward(torch: Any, wrap: Callable[[Any], Any]) -> None:
     torch.autograd._engine_run_backward = torch.autograd.graph._engine_run_backward = wrapper
 
 
+def wrap_next_batch(torch: Any, wrap: Callable[[Any], Any]) -> None:
+    """accelerate's, Lightning's and torchdata's loaders all end in this."""
+    iterator = torch.utils.data.dataloader._BaseDataLoaderIter
+    iterator.__next__ = wrap(iterator.__next__)
+
+
+def is_first_batch(iterator: Any) -> bool:
+    return not object.__getattribute__(iterator, "__dict__").get("_num_yielded")
+
+
+def workers_and_batch_size(iterator: Any) -> tuple[tuple[int, ...], int | None]:
+    """The workers' PIDs. Nothing is asked that a class of the job's could answer."""
+    own = object.__getattribute__(iterator, "__dict__")
+    workers = found if type(found := own.get("_workers")) is list else []
+    pids = tuple(pid for worker in workers if type(pid := _own(_own(worker, "_popen"), "pid")) is int)
+    size = _own(sampler := own.get("_index_sampler"), "batch_size") if own.get("_auto_collation") else None
+    if type(size) is int and _own(sampler, "split_batches") is True:  # accelerate gives each rank a part
+        size //= ranks if type(ranks := _own(sampler, "num_processes")) is int and ranks else 1
+    return pids, size if type(size) is int and size > 0 else None
+
+
+def _own(owner: Any, name: str) -> Any:
+    try:
+        return object.__getattribute__(owner, "__dict__").get(name)
+    except AttributeError:
+        return None
+
+
 def is_only_starting() -> bool:
     """A spawned child is importing its parent's script, and may yet turn out to be a DataLoader worker."""
     process = sys.modules.get("multiprocessing.process")

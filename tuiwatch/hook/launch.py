@@ -39,6 +39,8 @@ def _apply_options(hook: Hook) -> None:
         state.detector.layer_activations.want()
     if os.environ.get(settings.TRACE) == "1":
         hook.answers.keep_lines()
+    if os.environ.get(settings.TIMING) == "1":
+        state.read_gpu_clock(hook.guarded)
     reserve, fraction = os.environ.get(settings.RESERVE), os.environ.get(settings.FRACTION)
     if reserve or fraction:
         reserve_bytes = int(reserve) if reserve else DEFAULT_RESERVE_BYTES

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tuiwatch.hook import internals
+from tuiwatch.hook.data_waits import DataWaits
 from tuiwatch.hook.threads import ThreadLocal
 from tuiwatch.hook.tracking.detection import Call, Detector
 from tuiwatch.hook.tracking.repeated_steps import (
@@ -30,6 +31,7 @@ def install(torch: Any, local: ThreadLocal, tell: Callable[..., object]) -> None
     """`tell` is given a method of Detector and its arguments. It must never raise."""
     compiling, tell = internals.compiling_test(torch), internals.never_compiled(torch, tell)
     graph_task, repeats = internals.graph_task_getter(torch), internals.never_compiled(torch, RepeatedSteps.repeats)
+    asks_for_batch, has_batch = (internals.never_compiled(torch, each) for each in (DataWaits.asks, DataWaits.is_given))
 
     def wrap_call(original: Any) -> Any:
         is_dispatcher = internals.only_dispatches(original)
@@ -98,6 +100,24 @@ def install(torch: Any, local: ThreadLocal, tell: Callable[..., object]) -> None
         internals.skip_frame(torch, backward)
         return backward
 
+    def wrap_next_batch(original: Any) -> Any:
+        @functools.wraps(original)
+        def next_batch(self: Any) -> Any:
+            if compiling():
+                return original(self)
+            thread = local.thread
+            loader = asks_for_batch(thread.waits, self)
+            try:
+                return original(self)
+            except StopIteration:
+                loader = None
+                raise
+            finally:
+                has_batch(thread.waits, loader, thread.running and thread.running.detected)
+
+        internals.skip_frame(torch, next_batch)
+        return next_batch
+
     def before_step(optimizer: Any, _args: object, _kwargs: object) -> None:
         if not (compiling() or ((shortcut := local.thread.shortcut) and repeats(shortcut, STEP_BEGINS, optimizer))):
             tell(Detector.step_begins, optimizer)
@@ -131,6 +151,7 @@ def install(torch: Any, local: ThreadLocal, tell: Callable[..., object]) -> None
         internals.skip_frame(torch, function)
     internals.wrap_module_call(torch, wrap_call)
     internals.wrap_backward(torch, wrap_backward)
+    internals.wrap_next_batch(torch, wrap_next_batch)
     optimizers = importlib.import_module("torch.optim.optimizer")
     optimizers.register_optimizer_step_pre_hook(before_step)
     optimizers.register_optimizer_step_post_hook(after_step)

@@ -1,5 +1,6 @@
 """Holds the hook's parts, and gathers what they know into a Job."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from time import monotonic, time
 from typing import Any
@@ -17,7 +18,10 @@ from tuiwatch.hook.tracking.detection import Detector
 from tuiwatch.hook.tracking.events import EventLog
 from tuiwatch.hook.tracking.stages import Stages
 from tuiwatch.hook.tracking.steps import StepCounter
-from tuiwatch.model.job import Allocator, Event, Growth, Job, TrialReadings
+from tuiwatch.hook.tracking.timing.gpu_clock import GpuClock
+from tuiwatch.hook.tracking.timing.typical_step import TypicalStep
+from tuiwatch.model.job import Allocator, Event, Growth, Job, Pace, TrialReadings
+from tuiwatch.model.timing import Timing
 
 _QUIET_S = 1.0
 _SETTLED_STEPS = 10
@@ -33,6 +37,7 @@ class State:
         self.detector = Detector(
             torch.is_grad_enabled, graph_task_getter(torch), local, self.stages, self.progress, self.counter
         )
+        self._typical_step = TypicalStep(self.detector.timer)
         self.budgets = Budgets(self.cuda, self.allocator)
         self.allocator.on_new_device = self.budgets.settle
         self.trial: TrialReadings | None = None
@@ -43,6 +48,10 @@ class State:
         self._settings_due = 0.0
         self._job = identity.bare_job(torch)
         self.started = self._job.started
+
+    def read_gpu_clock(self, guarded: Callable[..., object]) -> None:
+        timer = self.detector.timer
+        timer.gpu_clock = timer.gpu_clock or GpuClock(self.cuda, self.stages, self.detector.graphs, guarded)
 
     def count(self) -> None:
         """Count the job's tensors now, on one of its threads."""
@@ -94,6 +103,8 @@ class State:
             stages = self.stages.rows(self.stages.look(may_wait=may_wait))
             devices, events = self._devices(), self.event_log.events
             stage, step = self.stages.current, self.progress.step
+        timing, step_times = self._typical_step.read(fresh=may_wait)
+        clock = self.detector.timer.gpu_clock
         return replace(
             self._job,
             time=round(time(), 2),
@@ -102,9 +113,11 @@ class State:
             devices=devices,
             events=events,
             models=self.counter.models,
-            notes=tuple(filter(None, [self.allocator.note, note, *self.notes.copy()])),
+            notes=tuple(filter(None, [self.allocator.note, note, clock.note if clock else None, *self.notes.copy()])),
             stages=stages,
-            pace=self.progress.pace(),
+            pace=_with_samples(self.progress.pace(), timing),
+            timing=timing,
+            step_times=step_times,
             trial=self.trial,
             stall=self.progress.stall(),
             eval_with_grad=self.detector.eval_check.result(),
@@ -172,3 +185,10 @@ class State:
             return None
         trend = kept_memory.trend(index, 0) if self.detector.stages.current == "eval" else None
         return trend.growth if trend and 2 * trend.grown_bytes >= limit_bytes and trend.growth.unit == "call" else None
+
+
+def _with_samples(pace: Pace | None, timing: Timing | None) -> Pace | None:
+    """From the loader's batch size, where the job gives no count of its own."""
+    if not (pace and pace.step_s and timing and timing.samples_per_s) or pace.samples_per_s:
+        return pace
+    return replace(pace, samples_per_s=float(f"{timing.samples_per_s * timing.step_s / pace.step_s:.4g}"))

@@ -14,6 +14,8 @@ from itertools import chain, compress, starmap
 from time import clock_gettime, monotonic, sleep
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from tuiwatch.hook.data_waits import DataWaits
+
 if TYPE_CHECKING:
     from tuiwatch.hook.tracking.repeated_steps import RepeatedSteps
     from tuiwatch.hook.tracking.thread_state import TaskStages
@@ -198,6 +200,7 @@ class JobThread:
         """Calls inside this one pass straight through."""
         self.shortcut: RepeatedSteps | None = None
         self.trains = False
+        self.waits = DataWaits()
         self.sets_gradients = True
         """Its last backward did, which one of `autograd.grad` does not."""
         self.called: set[int] = set()

@@ -31,6 +31,7 @@ class HookOptions(NamedTuple):
     passive: bool = False
     layers: bool = False
     trace: bool = False
+    timing: bool = False
 
 
 class Launch(NamedTuple):
@@ -98,6 +99,7 @@ def _hooked(environment: Mapping[str, str], options: HookOptions) -> dict[str, s
         settings.FRACTION: options.fraction,
         settings.LAYERS: "1" if options.layers else None,
         settings.TRACE: "1" if options.trace else None,
+        settings.TIMING: "1" if options.timing else None,
         settings.PASSIVE: "1" if options.passive else None,
     }
     return {name: str(value) for name, value in {**environment, **hooking}.items() if value is not None}

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 DATA, OTHER = "data", "other"
+STARVED_SHARE = 0.3
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
+from tuiwatch.analysis.findings.data_loading import data_starved
 from tuiwatch.analysis.findings.finding import Finding
 from tuiwatch.analysis.findings.hardware import ecc, gpu_lost, throttled, xid
 from tuiwatch.analysis.findings.limits import fragmentation, near_cap, oom, without_a_hook
@@ -23,6 +24,7 @@ _MOST_SERIOUS_FIRST: tuple[Callable[[Frame], Iterable[Finding]], ...] = (
     leak,
     near_cap,
     eval_with_grad,
+    data_starved,
     offloaded,
     fragmentation,
     without_a_hook,

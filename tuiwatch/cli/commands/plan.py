@@ -117,8 +117,8 @@ def _question(arguments: argparse.Namespace) -> Question:
         if given["ranks"] < 2:
             raise UserError("--shard needs the number of GPUs: add --ranks N.")
 
-    def those_of(kind: Any) -> dict[str, Any]:
-        return {each.name: given[each.name] for each in fields(kind) if each.name in given}
+    def those_of(kind: Any, *left_out: str) -> dict[str, Any]:
+        return {name: given[name] for name in {each.name for each in fields(kind)} & given.keys() - {*left_out}}
 
     return Question(
         arguments.model,
@@ -127,7 +127,7 @@ def _question(arguments: argparse.Namespace) -> Question:
         arguments.trust_remote_code,
         arguments.quantize,
         not arguments.no_double_quant,
-        Recipe(**those_of(Recipe) | {"dtype": None, "quantize": None}) if arguments.train else None,
+        Recipe(**those_of(Recipe, "dtype", "quantize")) if arguments.train else None,
         arguments.largest,
         ServingOptions(**those_of(ServingOptions)) if arguments.serve else None,
     )

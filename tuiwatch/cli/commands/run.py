@@ -32,6 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--metric", metavar="NAME=REGEX", type=_metric, action="append", default=[], help=from_output)
     add("--layers", action="store_true", help="measure one step's activations, layer by layer")
     add("--trace", action="store_true", help="keep the line that made each tensor, for an OOM to list")
+    add("--timing", action="store_true", help="time stages on the GPU's clock too, with CUDA events")
     add("--passive", action="store_true", help="leave the allocator's peaks alone; some become bounds")
 
 
@@ -48,8 +49,8 @@ def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Nam
 
 
 def run(arguments: argparse.Namespace) -> int:
-    options = HookOptions(arguments.reserve, arguments.fraction, arguments.passive, arguments.layers, arguments.trace)
-    launch = prepare(arguments.command, options)
+    switches = arguments.passive, arguments.layers, arguments.trace, arguments.timing
+    launch = prepare(arguments.command, HookOptions(arguments.reserve, arguments.fraction, *switches))
     if launch.warning and sys.stderr:
         with suppress(OSError):
             print(f"tuiwatch: {launch.warning}", file=sys.stderr, flush=True)

@@ -1,5 +1,6 @@
 """The calls into PyTorch's CUDA allocator. Their private names are all here."""
 
+import ctypes
 import os
 import re
 from collections.abc import Callable
@@ -73,6 +74,15 @@ class Cuda:
 
     def capturing(self) -> bool:
         return bool(self._native._cuda_isCurrentStreamCapturing())
+
+    def timing_event(self) -> Any:
+        """It is never freed: a forked worker would free its copy, and CUDA fails in a fork."""
+        event = self._torch.cuda.Event(enable_timing=True)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(event))
+        return event
+
+    def current_stream(self, index: int) -> Any:
+        return self._torch.cuda.current_stream(index)
 
     def identity(self, index: int) -> tuple[str | None, int]:
         """The device's UUID and its usable size."""

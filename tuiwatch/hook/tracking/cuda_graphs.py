@@ -24,7 +24,8 @@ class Graphs:
         return any(each.graph() is not None for each in self._begun.copy().values())
 
     def capture_begins(self, graph: Any, step: int) -> None:
-        self._begun[id(graph)] = _Capture(weakref.ref(graph), step, self._cache_bytes())
+        with self._allocator.lock:  # so that no other thread is about to ask an event
+            self._begun[id(graph)] = _Capture(weakref.ref(graph), step, self._cache_bytes())
 
     def capture_ends(self, graph: Any, step: int) -> None:
         key, captured = id(graph), self._captured

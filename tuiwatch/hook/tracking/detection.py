@@ -25,7 +25,9 @@ from tuiwatch.hook.tracking.repeated_steps import RepeatedSteps
 from tuiwatch.hook.tracking.stages import Stages
 from tuiwatch.hook.tracking.steps import StepCounter
 from tuiwatch.hook.tracking.thread_state import TaskStages
+from tuiwatch.hook.tracking.timing.step_timer import StepTimer
 from tuiwatch.model.job import Growth
+from tuiwatch.model.timing import DATA
 
 _CALLS_OF_A_LOOP = 4
 _MOST_MODELS = 100
@@ -57,6 +59,7 @@ class Detector:
         self.layer_activations = LayerActivations(stages, counter)
         self.eval_check = EvalWithGradCheck()
         self.kept_memory, self.graphs = KeptMemory(stages.allocator, counter.counted_bytes), Graphs(stages.allocator)
+        self.timer = StepTimer(stages)
         self.passes_in_flight = 0
         self._cut_short = False
         self._steps_to_next_try = 0
@@ -204,13 +207,15 @@ class Detector:
         """An optimizer has, which has just ended a stretch."""
         if not self._progress.counted_by_user:
             self._progress.advance(now)
+            self.timer.step_ends(self.local.thread, self._progress.step, now)
             for index, gpu in self.stages.allocator.gpus.items():
                 self._step_leaks[index].add(gpu.high_bytes)
 
     def user_steps(self, samples: float, tokens: float) -> None:
         if self._progress.count_by_user():
             self._step_leaks.clear()
-        self._progress.advance(monotonic(), samples, tokens)
+        self._progress.advance(now := monotonic(), samples, tokens)
+        self.timer.step_ends(self.local.thread, self._progress.step, now, self._progress.samples)
         for index, size_bytes in self.stages.allocator.allocated():
             self._step_leaks[index].add(size_bytes)
         self.kept_memory.step_ends(self._progress.step)
@@ -219,9 +224,13 @@ class Detector:
         self._progress.active()
         task = self.task()
         self.stages.enter(task, token, name, self._carried_over(task), counts=counts)
+        if name == DATA:
+            task.thread.waits.begin()
 
     def leave(self, token: object) -> None:
         task = self.task()
+        if owner := next((each for each in (task, *self.stages.open) if (token, DATA) in each.own), None):
+            owner.thread.waits.end(owner.detected)
         self.stages.leave(task, token, self._carried_over(task))
 
     def cut_short(self) -> None:
@@ -307,6 +316,7 @@ class Detector:
         called, stages = task.last_called, self.stages
         if (
             self.listener
+            or stages.on_switch
             or self._steps_to_next_try
             or not (called and task.with_grad and self.counter.is_settled(optimizer))
         ):

@@ -5,7 +5,7 @@ between the least that the device held meanwhile and that peak.
 """
 
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from time import monotonic, time
 
 from tuiwatch.hook.allocator.peaks import AllocatorPeaks, Span
@@ -62,6 +62,7 @@ class Stages:
         self.open: tuple[TaskStages, ...] = ()
         """The tasks that are in a stage. The last is the latest to have moved."""
         self.overlaps = 0
+        self.on_switch: Callable[[TaskStages], object] | None = None
 
     @property
     def current(self) -> str | None:
@@ -82,6 +83,8 @@ class Stages:
         """End the task's detected stage and begin another. Returns what the ended stretch held."""
         with self.allocator.lock:
             self.allocator.shortcut = None  # before `open` is read, which it changes without the lock
+            if self.on_switch:
+                self.on_switch(task)
             if task.own or task.within or task.so_far or (self.open and self.open != (task,)):
                 spans = self._cut(task)
                 self._commit(self.records, task)

@@ -39,6 +39,10 @@ class StepCounter:
         return now
 
     @property
+    def samples(self) -> float:
+        return self._last[2]
+
+    @property
     def since_step_s(self) -> float:
         return monotonic() - self._last[1]
 

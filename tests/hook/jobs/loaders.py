@@ -1,0 +1,26 @@
+"""Forks workers anew each epoch, nests loaders, and has a data set that fails."""
+
+import gc
+
+import torch
+from common import memory, mlp, show, train
+from torch.utils.data import DataLoader, IterableDataset
+
+
+class Nested(IterableDataset):
+    def __iter__(self):
+        gc.collect()  # in a worker, this frees whatever the fork left without an owner
+        yield from DataLoader(torch.ones(12, 64), batch_size=2)
+        raise KeyError("the data set's own")
+
+
+torch.manual_seed(0)
+model, errors = mlp(), []
+optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
+for workers in (0, 1, 0, 1):
+    try:
+        for batch in DataLoader(Nested(), batch_size=None, num_workers=workers):
+            train(model, batch.cuda(), 1, optimizer)
+    except KeyError as error:
+        errors.append("the data set's own" in str(error))
+show(errors=errors, memory=memory(), random=torch.rand(1).item())

@@ -1,0 +1,115 @@
+"""Splits the steps' time by stage, from running totals that are read as each step ends."""
+
+from collections import deque
+from operator import add, sub
+from typing import NamedTuple
+
+from tuiwatch.hook.data_waits import LoaderFacts
+from tuiwatch.hook.threads import JobThread
+from tuiwatch.hook.tracking.stages import Stages
+from tuiwatch.hook.tracking.timing.gpu_clock import GpuClock
+from tuiwatch.model.timing import StepTime
+
+_STAGES = ("forward", "backward", "optimizer", "eval")
+_SHORTEST_BLOCK_S = 0.25
+_MOST_BLOCKS = 40
+_MOST_POINTS = 64
+# After so many in a row, steps with an evaluation or a new epoch in them are how this job steps.
+_ODD_STEPS = 4
+
+
+class Totals(NamedTuple):
+    seconds: float
+    data_s: float
+    data_cpu_s: float
+    samples: float
+    forward: float
+    backward: float
+    optimizer: float
+    eval: float
+
+
+class Block(NamedTuple):
+    """Steps in a row. Workers deliver in turn, so each has had as many turns as the others."""
+
+    steps: int
+    totals: Totals
+    is_plain: bool
+    """None of them held an evaluation or the start of an epoch."""
+
+
+_NOTHING = (0.0,) * len(Totals._fields)
+_EVAL = Totals._fields.index("eval")
+
+
+class StepTimer:
+    def __init__(self, stages: Stages) -> None:
+        self._stages = stages
+        self._thread: JobThread | None = None
+        self._last: tuple[float, ...] = _NOTHING
+        self._start: tuple[float, ...] = _NOTHING
+        """Of the open block, moved on by the steps that were left out of it."""
+        self._steps = self._epochs = self._odd_steps = 0
+        self._is_plain = True
+        self._points: list[tuple[int, int, float]] = []
+        self._blocks_a_point, self._blocks_in_point = 1, 0
+        self.blocks: deque[Block] = deque(maxlen=_MOST_BLOCKS)
+        self.closed = 0
+        self.loader: LoaderFacts | None = None
+        self.gpu_clock: GpuClock | None = None
+
+    def step_ends(self, thread: JobThread, step: int, now: float, samples: float = 0) -> None:
+        """`samples` is the running total that the job gives, if it does."""
+        waits, last = thread.waits, self._last
+        self._last = totals = (now, waits.seconds, waits.cpu_s, samples or waits.samples, *self._in_stages(thread, now))
+        is_odd = waits.epochs != self._epochs or totals[_EVAL] - last[_EVAL] > 1e-6
+        self._epochs, self._odd_steps = waits.epochs, self._odd_steps + 1 if is_odd else 0
+        counts = thread is self._thread and step > 1 and not 0 < self._odd_steps <= _ODD_STEPS
+        if counts:
+            self._steps, self.loader = self._steps + 1, waits.loader
+            self._is_plain = self._is_plain and not is_odd
+            if now - self._start[0] >= _SHORTEST_BLOCK_S:
+                self._close(step)
+        elif thread is self._thread and step > 1:
+            self._start = tuple(map(add, self._start, map(sub, totals, last)))
+        else:
+            self._thread, self._start, self._steps = thread, totals, 0
+        if self.gpu_clock:
+            self.gpu_clock.step_ends(thread, now, counts=counts)
+
+    def open_block(self) -> Block | None:
+        steps, totals = self._steps, Totals(*map(sub, self._last, self._start))
+        return Block(steps, totals, self._is_plain) if steps and totals.seconds > 0 else None
+
+    def step_times(self) -> tuple[StepTime, ...]:
+        whole = self._points[: -1 if self._blocks_in_point else None]
+        return tuple(StepTime(step, float(f"{seconds / steps:.3g}")) for step, steps, seconds in whole)
+
+    def _in_stages(self, thread: JobThread, now: float) -> list[float]:
+        records, task, within = self._stages.records, thread.running, thread.waits.within
+        seconds = [record.seconds if (record := records.get(name)) else 0.0 for name in _STAGES]
+        if task and task.detected in _STAGES and task in self._stages.open:
+            so_far_s = task.so_far.seconds if task.so_far else 0.0
+            seconds[_STAGES.index(task.detected)] += so_far_s + now - self._stages.since
+        return (
+            [each - within.get(name, 0.0) for each, name in zip(seconds, _STAGES, strict=True)] if within else seconds
+        )
+
+    def _close(self, step: int) -> None:
+        workers = len(self.loader.worker_pids) if self.loader else 0
+        if self._steps % (workers or 1) == 0 and (block := self.open_block()):
+            self.blocks.append(block)
+            self._start, self._steps, self._is_plain, self.closed = self._last, 0, True, self.closed + 1
+            self._add_point(step, block)
+
+    def _add_point(self, step: int, block: Block) -> None:
+        points = self._points
+        _, steps, seconds = points[-1] if self._blocks_in_point else (0, 0, 0.0)
+        point = step, steps + block.steps, seconds + block.totals.seconds
+        points = [*points[: -1 if self._blocks_in_point else None], point]
+        self._blocks_in_point = (self._blocks_in_point + 1) % self._blocks_a_point
+        if len(points) == _MOST_POINTS and not self._blocks_in_point:
+            pairs = zip(points[::2], points[1::2], strict=True)
+            points = [(other[0], one[1] + other[1], one[2] + other[2]) for one, other in pairs]
+            self._blocks_a_point *= 2
+        self._points = points

@@ -1,0 +1,85 @@
+"""Sums up the recent steps as one typical step."""
+
+from collections.abc import Sequence
+from time import monotonic
+
+from tuiwatch.hook.tracking.timing.loaders import LoaderWatch
+from tuiwatch.hook.tracking.timing.step_timer import Block, StepTimer, Totals
+from tuiwatch.model.timing import DATA, OTHER, STARVED_SHARE, StageTime, StepTime, Timing
+
+_GROUPS = 5
+_RECENT_S, _RECENT_STEPS = 60.0, 64
+_STARVED_STEPS, _STARVED_S = 32, 2.0
+_SETTLED_BLOCKS, _SETTLED_PERIOD_S = 40, 3.0
+_ROUNDING = 1.02
+
+
+class TypicalStep:
+    def __init__(self, timer: StepTimer) -> None:
+        self._timer, self._loader = timer, LoaderWatch()
+        self._closed, self._due = 0, 0.0
+        self._known: tuple[Timing | None, tuple[StepTime, ...]] = None, ()
+
+    def read(self, *, fresh: bool) -> tuple[Timing | None, tuple[StepTime, ...]]:
+        """Once a job has settled, news is rarer, since each goes to every viewer and recording."""
+        timer, now = self._timer, monotonic()
+        if fresh or not timer.closed or (timer.closed != self._closed and now >= self._due):
+            self._closed, self._due = timer.closed, now + _SETTLED_PERIOD_S * (timer.closed > _SETTLED_BLOCKS)
+            blocks = _recent(tuple(timer.blocks)) or list(filter(None, [timer.open_block()]))
+            self._known = self._timing(blocks) if blocks else None, timer.step_times()
+        return self._known
+
+    def _timing(self, blocks: list[Block]) -> Timing:
+        """The median of a few groups of steps: one step's wait says little, as workers deliver in bursts."""
+        count, clock = min(_GROUPS, len(blocks)), self._timer.gpu_clock
+        groups = [_joined(blocks[n * len(blocks) // count : (n + 1) * len(blocks) // count]) for n in range(count)]
+        steps, totals, _ = sorted(groups, key=lambda group: group.totals.seconds / group.steps)[(count - 1) // 2]
+        parts = {DATA: totals.data_s, "forward": totals.forward, "backward": totals.backward}
+        parts |= {"optimizer": totals.optimizer} | ({"eval": totals.eval} if totals.eval > 1e-4 * steps else {})
+        is_one_threads = sum(parts.values()) <= totals.seconds * _ROUNDING
+        parts[OTHER] = totals.seconds - sum(parts.values())
+        on_gpu = clock.seconds() if clock else {}
+        stages = tuple(
+            StageTime(name, _short(seconds / steps), _short(on_gpu.get(name, 0.0)) if on_gpu else None)
+            for name, seconds in parts.items()
+        )
+        facts, own_busy_cores = self._timer.loader, totals.data_cpu_s / totals.data_s if totals.data_s else None
+        return Timing(
+            _short(totals.seconds / steps),
+            _short(totals.data_s / steps),
+            stages if is_one_threads else (),
+            _short(totals.samples / totals.seconds) or None,
+            facts and self._loader.describe(facts, own_busy_cores),
+            f"cuda:{clock.index}" if clock and on_gpu else None,
+            _starved_steps(blocks, groups),
+        )
+
+
+def _recent(blocks: Sequence[Block]) -> list[Block]:
+    """Slow steps would make a window of hours."""
+    steps, seconds, first = 0, 0.0, len(blocks)
+    while first and (steps < _RECENT_STEPS or seconds < _RECENT_S or len(blocks) - first < _GROUPS):
+        first -= 1
+        steps, seconds = steps + blocks[first].steps, seconds + blocks[first].totals.seconds
+    return list(blocks[first:])
+
+
+def _joined(blocks: Sequence[Block]) -> Block:
+    totals = Totals(*map(sum, zip(*(block.totals for block in blocks), strict=True)))
+    return Block(sum(block.steps for block in blocks), totals, all(block.is_plain for block in blocks))
+
+
+def _starved_steps(blocks: Sequence[Block], groups: Sequence[Block]) -> int:
+    """One group may be spared, as a checkpoint lowers its share."""
+    starved = [block for block in blocks if _is_starved(block)]
+    is_steady = sum(map(_is_starved, groups)) >= _GROUPS - 1
+    is_long = is_steady and (whole := _joined(starved)).steps >= _STARVED_STEPS and whole.totals.seconds >= _STARVED_S
+    return sum(block.steps for block in blocks) if is_long else 0
+
+
+def _is_starved(block: Block) -> bool:
+    return block.is_plain and block.totals.data_s > STARVED_SHARE * block.totals.seconds
+
+
+def _short(value: float) -> float:
+    return float(f"{max(0.0, value):.4g}")
