@@ -102,6 +102,14 @@ def test_prometheus_scrapes_it(machine, exporter, spawn, tmp_path):
     assert result["value"][1] == "4"
 
 
+def test_activity_is_served_for_the_gpus_that_have_it(machine, exporter):
+    node = machine("h100x4")
+    node.set("gpu 1", "gpm", 0)
+    text = get(exporter(node.env())[1])
+    for name, busy in (("sm_activity", 0.815), ("tensor_activity", 0.42), ("memory_bandwidth", 0.37)):
+        assert [found(text, f"gpu_{name}_ratio", gpu=index) for index in (0, 1, 3)] == [[busy], [], [0]]
+
+
 def test_the_example_rules_are_valid():
     check = subprocess.run([program("promtool"), "check", "rules", ALERTS], capture_output=True, text=True)
     assert check.returncode == 0, check.stderr

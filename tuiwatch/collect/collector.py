@@ -30,12 +30,15 @@ _DRIVER_SHARE, _HOOKS_SHARE = 0.8, 0.9
 class Collector:
     """One thread calls `sample`; any thread may call the rest."""
 
-    def __init__(self, *, details: bool = False, counters: bool = True) -> None:
-        """With `details`, every GPU has them. With `counters`, PyTorch's are read from processes with no hook."""
+    def __init__(self, *, details: bool = False, activity: bool = False, counters: bool = True) -> None:
+        """With `details`, every GPU has them and its activity; with `activity`, that alone.
+
+        With `counters`, PyTorch's are read from processes with no hook.
+        """
         self._outside = OutsideReaders() if counters and settings.reads_counters() else None
         self._all_details = details
         self._shown: int | None = None
-        self._session = Session()
+        self._session = Session(activity=activity)
         self._host = HostReader()
         self._hooks = HookSockets()
         self._table = ProcessTable()

@@ -13,7 +13,7 @@ from tuiwatch.analysis.users import UserTotal, user_totals
 from tuiwatch.export.why import holder_document, line_document
 from tuiwatch.model.cluster import Cluster, Node
 from tuiwatch.model.frame import Frame, GpuUse, Host, Process
-from tuiwatch.model.gpu import Driver, Gpu
+from tuiwatch.model.gpu import Activity, Driver, Gpu
 from tuiwatch.model.job import Allocator, Event, Job, Stage
 from tuiwatch.model.layers import Model
 from tuiwatch.model.timing import Timing
@@ -49,6 +49,7 @@ def _gpu(gpu: Gpu) -> Document:
         **fields(gpu, "utilization_percent temperature_c power_w power_limit_w fan_percent pstate persistence"),
         **fields(gpu, "display_active compute_mode ecc_enabled ecc_uncorrected throttle_reasons mig_enabled"),
         **fields(gpu, "remap_pending remap_failed page_cache_bytes"),
+        **fields(gpu.activity or Activity(), "sm_activity_percent tensor_activity_percent memory_bandwidth_percent"),
         "xids": [fields(xid, "code time") for xid in gpu.xids],
         "instances": [fields(each, "name uuid memory_total_bytes memory_used_bytes") for each in gpu.instances],
     }

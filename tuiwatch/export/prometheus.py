@@ -32,6 +32,9 @@ HELP = {
     "gpu_memory_used_bytes": "Memory in use.",
     "gpu_memory_free_bytes": "Memory that can still be had.",
     "gpu_utilization_ratio": "The share of time in which a kernel ran.",
+    "gpu_sm_activity_ratio": "The share of the GPU's multiprocessors that were busy. Hopper and later.",
+    "gpu_tensor_activity_ratio": "The share of time in which tensor cores worked. Hopper and later.",
+    "gpu_memory_bandwidth_ratio": "The share of the memory's bandwidth in use. Hopper and later.",
     "gpu_temperature_celsius": "The core's temperature.",
     "gpu_power_watts": "Power drawn.",
     "gpu_power_limit_watts": "The limit on power.",
@@ -157,7 +160,7 @@ def _most_telling_first(process: Process) -> tuple[bool, int, int]:
     return process.job is None, -(process.used_bytes or 0), process.pid
 
 
-def _ratio(percent: int | None) -> float | None:
+def _ratio(percent: float | None) -> float | None:
     return None if percent is None else percent / 100
 
 
@@ -178,6 +181,10 @@ def _gpu(gpu: Gpu) -> Iterator[_Reading]:
         yield "gpu_power_limit_watts", labels, gpu.power_limit_w
         yield "gpu_fan_ratio", labels, _ratio(gpu.fan_percent)
         yield "gpu_ecc_uncorrected_errors_total", labels, gpu.ecc_uncorrected
+        if gpu.activity:
+            yield "gpu_sm_activity_ratio", labels, _ratio(gpu.activity.sm_activity_percent)
+            yield "gpu_tensor_activity_ratio", labels, _ratio(gpu.activity.tensor_activity_percent)
+            yield "gpu_memory_bandwidth_ratio", labels, _ratio(gpu.activity.memory_bandwidth_percent)
 
 
 def _process(process: Process, silent: set[int]) -> Iterator[_Reading]:
@@ -217,9 +224,9 @@ def _job(pid: int, job: Job, silent: set[int]) -> Iterator[_Reading]:
         yield "job_tokens_per_second", labels, job.pace.tokens_per_s
     if job.timing:
         yield "job_data_wait_seconds", labels, job.timing.data_wait_s
-        for part in job.timing.stages[:MOST_STAGES]:
-            yield "job_stage_duration_seconds", labels | {"stage": part.name, "clock": "cpu"}, part.cpu_s
-            yield "job_stage_duration_seconds", labels | {"stage": part.name, "clock": "gpu"}, part.gpu_s
+        for timed in job.timing.stages[:MOST_STAGES]:
+            yield "job_stage_duration_seconds", labels | {"stage": timed.name, "clock": "cpu"}, timed.cpu_s
+            yield "job_stage_duration_seconds", labels | {"stage": timed.name, "clock": "gpu"}, timed.gpu_s
     places: dict[str, Labels] = {}
     for device in job.devices[:MOST_DEVICES]:
         place = places[device.device] = labels | {"device": device.device, "gpu": device.gpu_index}

@@ -32,7 +32,7 @@ def serve(address: Address, interval_s: float) -> None:
     if find_spec("prometheus_client") is None:
         raise UserError("export needs prometheus_client. Install it with: pip install 'tuiwatch[export]'", FAILED)
     stopping = stop_on(signal.SIGINT, signal.SIGTERM)
-    with Collector() as collector:
+    with Collector(activity=True) as collector:
         latest, turns = Latest(collector), every(interval_s, stopping)
         next(turns)
         latest.sample()

@@ -54,6 +54,15 @@ class GpuDetails:
 
 
 @dataclass(frozen=True, slots=True)
+class Activity:
+    """How much of a GPU was at work between two samples. Utilisation only says whether any of it was."""
+
+    sm_activity_percent: float | None = None
+    tensor_activity_percent: float | None = None
+    memory_bandwidth_percent: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Xid:
     code: int
     time: float
@@ -118,6 +127,8 @@ class Gpu:
     """Of what is used. On Grace systems Linux keeps files in the GPU's memory, and gives it back on demand."""
     loss: str | None = None
     """One of `LOSSES`."""
+    activity: Activity | None = None
+    """Read only while wanted, and only Hopper and later GPUs have it."""
 
     @property
     def memory_free_bytes(self) -> int | None:

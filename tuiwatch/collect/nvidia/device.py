@@ -1,14 +1,18 @@
 """Reads one GPU, on a poller's thread."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 from tuiwatch.collect.nvidia import nvml, readings
+from tuiwatch.collect.nvidia.activity import ActivityReader
 from tuiwatch.collect.nvidia.details import DetailReader
 from tuiwatch.collect.nvidia.nvml import Calls, GpuLost, binding
 from tuiwatch.collect.nvidia.process_list import Lister, Listing
 from tuiwatch.collect.nvidia.xids import Xids
-from tuiwatch.model.gpu import LOSSES, Gpu, GpuDetails, GpuState, Instance
+from tuiwatch.model.gpu import LOSSES, Activity, Gpu, GpuDetails, GpuState, Instance
 
 SELDOM_S = 5.0
 RETRY_S = 2.0
@@ -41,23 +45,41 @@ class Device:
         self._xids = Xids()
         self._slices: list[_Slice] = []
         self._details: DetailReader | None = None
+        self._activity: ActivityReader | None = None
         self._thorough_at = 0.0
         self._retry_at = 0.0
 
-    def poll(self, *, details: bool, quick: bool) -> None:
+    def poll(self, *, details: bool, activity: bool, quick: bool) -> None:
         if time.monotonic() < self._retry_at:
             return
-        try:
+        with self._noticing_loss():
             # Before the readings, which fail once an Xid has taken the GPU away.
             self._xids.read()
             if calls := self._calls or self._open():
-                self._read(calls, details=details, quick=quick)
+                self._read(calls, details=details, activity=activity, quick=quick)
+
+    @property
+    def activity_due_at(self) -> float | None:
+        reader = self._activity
+        return reader.due_at if reader else None
+
+    def poll_activity(self) -> None:
+        """Add activity to the latest reading, and read nothing else again."""
+        with self._noticing_loss():
+            gpu = replace(self.latest.gpu, activity=self._read_activity(wanted=True))
+            self.latest = self.latest._replace(gpu=gpu)
+
+    @contextmanager
+    def _noticing_loss(self) -> Iterator[None]:
+        try:
+            yield
         except GpuLost as error:
             loss = "off-the-bus" if error.status == binding.NVML_ERROR_GPU_IS_LOST else "needs-reset"
             self._give_up("lost", " ".join(LOSSES[loss]), loss)
 
     def close(self) -> None:
         self._xids.close()
+        self._stop_activity()
 
     def without_readings(self, state: GpuState, error: str | None, loss: str | None = None) -> GpuReading:
         identity = self._index, self._uuid, self._name, self._bus_id
@@ -85,10 +107,11 @@ class Device:
 
     def _give_up(self, state: GpuState, error: str, loss: str | None = None) -> None:
         self._calls = self._details = None
+        self._stop_activity()
         self._retry_at = time.monotonic() + RETRY_S
         self.latest = self.without_readings(state, error, loss)
 
-    def _read(self, calls: Calls, *, details: bool, quick: bool) -> None:
+    def _read(self, calls: Calls, *, details: bool, activity: bool, quick: bool) -> None:
         calls.successes, calls.failure = 0, nvml.OK
         if thorough := time.monotonic() >= self._thorough_at:
             self._read_seldom(calls)
@@ -113,6 +136,7 @@ class Device:
             throttle_reasons=readings.throttle_reasons(calls),
             instances=tuple(map(_instance, self._slices)),
             details=self._read_details(calls, wanted=details, quick=quick, shared=shared),
+            activity=self._read_activity(wanted=activity),
             xids=self._xids.recent,
             **self._settings._asdict(),
         )
@@ -139,6 +163,19 @@ class Device:
         # A GPU on the CPU's own package reports a PCIe link that means nothing.
         self._details = self._details or DetailReader(calls, on_pcie=not shared)
         return self._details.read(quick=quick)
+
+    def _read_activity(self, *, wanted: bool) -> Activity | None:
+        # Under MIG, activity belongs to each instance.
+        if not wanted or self._calls is None or self._settings.mig_enabled:
+            self._stop_activity()
+            return None
+        self._activity = self._activity or ActivityReader(self._calls)
+        return self._activity.read()
+
+    def _stop_activity(self) -> None:
+        reader, self._activity = self._activity, None
+        if reader:
+            reader.close()
 
 
 def _slices(calls: Calls) -> list[_Slice]:

@@ -15,6 +15,8 @@ RETRY_S = 5.0
 
 # Opening a GPU can take seconds. Once it is open, this long is a hang.
 _HANG_S = 1.5
+# For the second sample of activity, when a hung GPU has used up the time of the others.
+_GRACE_S = 0.15
 _STARTING = "starting"
 
 _NO_GPU = "The NVIDIA driver finds no GPU.\nIn a container, start it with --gpus all; otherwise look in dmesg."
@@ -46,7 +48,9 @@ _EXPLANATIONS = {
 
 
 class Session:
-    def __init__(self) -> None:
+    def __init__(self, *, activity: bool = False) -> None:
+        """With `activity`, every GPU's is read, and not only along with its details."""
+        self._all_activity = activity
         self._poller = Poller("tuiwatch-nvml", last=self._stop)
         self._driver = Driver(error=_NO_ANSWER)
         self._devices: list[Device] = []
@@ -58,11 +62,13 @@ class Session:
         if not self._devices and not self._try_to_start(deadline):
             return self._driver, []
         first, self._polled = not self._polled, True
-        tasks: dict[Hashable, Task] = {
-            index: partial(device.poll, details=all_details or index == shown, quick=first and index != shown)
-            for index, device in enumerate(self._devices)
-        }
+        tasks: dict[Hashable, Task] = {}
+        for index, device in enumerate(self._devices):
+            details, quick = all_details or index == shown, first and index != shown
+            tasks[index] = partial(device.poll, details=details, activity=details or self._all_activity, quick=quick)
         outcome = self._poller.run(tasks, deadline if first else min(deadline, time.monotonic() + _HANG_S))
+        if first:
+            outcome = self._complete_activity(outcome, deadline)
         return self._driver, [
             _judge(index, device, outcome, details=all_details or index == shown)
             for index, device in enumerate(self._devices)
@@ -70,6 +76,20 @@ class Session:
 
     def close(self) -> None:
         self._poller.close()
+
+    def _complete_activity(self, outcome: Round, deadline: float) -> Round:
+        """Activity lies between two samples, and a snapshot reads only once. All GPUs share one wait."""
+        due = {
+            index: due_at
+            for index, device in enumerate(self._devices)
+            if index not in outcome.late and (due_at := device.activity_due_at) is not None
+        }
+        if not due:
+            return outcome
+        time.sleep(max(0.0, max(due.values()) - time.monotonic()))
+        tasks: dict[Hashable, Task] = {index: self._devices[index].poll_activity for index in due}
+        second = self._poller.run(tasks, max(deadline, time.monotonic() + _GRACE_S))
+        return Round(second.late, {**outcome.failures, **second.failures})
 
     def _try_to_start(self, deadline: float) -> bool:
         if time.monotonic() >= self._retry_at:
@@ -121,8 +141,8 @@ def _judge(index: int, device: Device, outcome: Round, *, details: bool) -> GpuR
     reading = device.latest
     if index not in outcome.late or reading.gpu.state != "ok":
         return reading
-    gpu = replace(reading.gpu, state="stale", error=_STALE, details=reading.gpu.details if details else None)
-    return GpuReading(gpu, reading.listing)
+    gpu = replace(reading.gpu, state="stale", error=_STALE)
+    return GpuReading(gpu if details else replace(gpu, details=None, activity=None), reading.listing)
 
 
 def _explain(status: int) -> str:

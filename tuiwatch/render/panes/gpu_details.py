@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from tuiwatch.analysis.history import History
-from tuiwatch.model.gpu import Gpu, GpuDetails
+from tuiwatch.model.gpu import Activity, Gpu, GpuDetails
 from tuiwatch.render.panes.gpus import power_text, pstate_text
 from tuiwatch.render.primitives.charts import AXIS_WIDTH, Plot, legend_rows, with_axis
 from tuiwatch.render.primitives.table import Column, table
-from tuiwatch.render.primitives.text import Row, flow, labelled, row, rule, wrap
+from tuiwatch.render.primitives.text import BLANK, Row, flow, labelled, row, rule, wrap
 from tuiwatch.render.primitives.words import known, on_off
 from tuiwatch.units import UNKNOWN, mib, size
 
@@ -35,6 +35,15 @@ def _rates(sent: int | None, received: int | None) -> str:
     )
 
 
+def _activity_text(gpu: Gpu) -> str:
+    activity = gpu.activity or Activity()
+    return (
+        f"SMs {known(activity.sm_activity_percent, '%')}, "
+        f"tensor cores {known(activity.tensor_activity_percent, '%')}, "
+        f"memory bandwidth {known(activity.memory_bandwidth_percent, '%')}"
+    )
+
+
 def _detail_lines(gpu: Gpu) -> list[tuple[str, str]]:
     more = gpu.details or GpuDetails()
     link = f"gen {known(more.pcie_generation)} of {known(more.pcie_max_generation)}"
@@ -46,6 +55,7 @@ def _detail_lines(gpu: Gpu) -> list[tuple[str, str]]:
                    f"{mib(gpu.memory_reserved_bytes)} kept by the driver"),
         ("Load", f"GPU {known(gpu.utilization_percent, '%')}, memory bus {known(gpu.memory_utilization_percent, '%')}, "
                  f"encoder {known(more.encoder_percent, '%')}, decoder {known(more.decoder_percent, '%')}"),
+        ("Active", _activity_text(gpu)),
         ("Heat", f"GPU {known(gpu.temperature_c, 'C')}, memory {known(more.memory_temperature_c, 'C')}, "
                  f"slows at {known(more.slowdown_temperature_c, 'C')}; power {power_text(gpu).strip()}"),
         ("Clocks", f"SM {known(more.sm_clock_mhz)} of {known(more.max_sm_clock_mhz)} MHz, "
@@ -74,6 +84,14 @@ def details_table(gpus: Sequence[Gpu], width: int) -> list[Row]:
         Column("NVLinks", lambda gpu: known(gpu.details and gpu.details.nvlinks), spare=4),
     ]
     return table(columns, [gpu for gpu in gpus if gpu.details], width)
+
+
+def activity_rows(gpus: Sequence[Gpu], width: int) -> list[Row]:
+    """A line for each GPU, unless none has a reading."""
+    if not any(gpu.activity for gpu in gpus):
+        return []
+    lines = (wrap(_activity_text(gpu), width, lead=(f"GPU {gpu.index} active: ", "")) for gpu in gpus)
+    return [BLANK, *(spans for line in lines for spans in line)]
 
 
 def gpu_heading(gpu: Gpu, width: int) -> Row:

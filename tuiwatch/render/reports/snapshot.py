@@ -8,7 +8,7 @@ from tuiwatch.analysis.users import user_totals
 from tuiwatch.model.frame import Frame, Process
 from tuiwatch.model.job import Job
 from tuiwatch.render.panes.findings import findings_pane
-from tuiwatch.render.panes.gpu_details import details_table, gpu_facts
+from tuiwatch.render.panes.gpu_details import activity_rows, details_table, gpu_facts
 from tuiwatch.render.panes.gpus import gpu_table
 from tuiwatch.render.panes.machine import driver_facts, driver_notice, host_facts, load_facts, no_processes, notices
 from tuiwatch.render.panes.process_order import listed
@@ -87,6 +87,7 @@ def _gpus(frame: Frame, width: int) -> list[Row]:
         rows += flow([row(f"GPU {ranges(indices)}:"), *facts], width)
     rows += flow([row("Bus:"), *(row(f"{gpu.index}={clean(gpu.bus_id or 'N/A')}") for gpu in frame.gpus)], width)
     rows += [BLANK, *details_table(frame.gpus, width)] if any(gpu.details for gpu in frame.gpus) else []
+    rows += activity_rows(frame.gpus, width)
     for gpu in frame.gpus:
         rows += wrap(f"GPU {gpu.index} is {gpu.state}: {gpu.error}", width, lead=("! ", "")) if gpu.error else []
     return rows
