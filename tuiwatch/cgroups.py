@@ -5,6 +5,7 @@ import re
 
 MOUNTS = "/proc/self/mountinfo"
 VMSTAT = "/proc/vmstat"
+OOM_COUNTERS = ("memory.events", "memory.oom_control")
 
 
 def read(path: str) -> str:
@@ -54,9 +55,7 @@ def folders(pid: int, controller: str) -> tuple[str, ...]:
 
 def oom_counter(pid: int) -> str | None:
     """The file in which the nearest cgroup counts the OOM killer's victims."""
-    files = (
-        f"{folder}/{name}" for folder in folders(pid, "memory") for name in ("memory.events", "memory.oom_control")
-    )
+    files = (f"{folder}/{name}" for folder in folders(pid, "memory") for name in OOM_COUNTERS)
     return next((path for path in files if oom_kills(path) is not None), None)
 
 

@@ -5,14 +5,14 @@ import sys
 from time import time
 from typing import Any
 
-from tuiwatch import ranks, settings
+from tuiwatch import cgroups, ranks, settings
 from tuiwatch.masking import mask_command
 from tuiwatch.model.job import Group, Job
 from tuiwatch.wire.why import ASKS
 
 
 def bare_job(torch: Any) -> Job:
-    now = time()
+    now, oom_counter = time(), cgroups.oom_counter(os.getpid())
     return Job(
         os.getpid(),
         now,
@@ -21,6 +21,8 @@ def bare_job(torch: Any) -> Job:
         host=os.uname().nodename,
         is_unrelated_task=True,
         answers=ASKS,
+        oom_counter=oom_counter,
+        oom_kills_at_start=cgroups.oom_kills(oom_counter) if oom_counter else None,
     )
 
 

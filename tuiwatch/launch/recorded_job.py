@@ -21,8 +21,10 @@ from tuiwatch.launch.output_metrics import Metric, OutputMetrics
 from tuiwatch.live.recorder import Recorder
 from tuiwatch.masking import mask_command
 from tuiwatch.model.frame import Frame, Process
+from tuiwatch.model.job import Ending
 from tuiwatch.model.recording import Header
 from tuiwatch.recording.last_states import read_last_states
+from tuiwatch.render.primitives.words import ending_words
 from tuiwatch.sampling import every
 
 # The driver keeps no peak, so it is asked more often than frames are kept.
@@ -64,6 +66,8 @@ def run_recorded(launch: Launch, directory: str, metrics: Sequence[Metric]) -> i
     output.finish()
     status = os.waitstatus_to_exitcode(ended[1])
     follower.finish(status)
+    for pid, ending in follower.oom_killed.items():
+        say(f"tuiwatch: PID {pid} {ending_words(ending)}")
     for name, text in output.doubts.items():
         say(f"tuiwatch: --metric {name} took {text!r}, which is not a plain number, and left it out.")
     for name in (name for name, _ in metrics if name not in output.values and name not in output.doubts):
@@ -91,6 +95,7 @@ class _Follower(threading.Thread):
         self._exit_status: int | None = None
         self._ours: dict[int, bool] = {}
         self._highs: dict[int, int] = {}
+        self.oom_killed: dict[int, Ending] = {}
 
     def finish(self, exit_status: int) -> None:
         self._exit_status = exit_status
@@ -103,6 +108,7 @@ class _Follower(threading.Thread):
             kept_at = -_KEEP_S
             for is_last in every(_LOOK_S, self._ended):
                 frame = self._narrowed(collector.sample(1.0))
+                self._note_oom_kills(frame)
                 if self._has_news(frame) or is_last or time.monotonic() - kept_at >= _KEEP_S - _LOOK_S / 2:
                     kept_at = time.monotonic()
                     self._recorder.add(self._with_last_states(frame) if is_last else frame)
@@ -113,8 +119,21 @@ class _Follower(threading.Thread):
 
     def _narrowed(self, frame: Frame) -> Frame:
         self._ours = {each.pid: self._ours.get(each.pid) or self._is_ours(each) for each in frame.processes}
-        processes = tuple(each for each in frame.processes if self._ours[each.pid])
+        processes = tuple(self._by_its_status(each) for each in frame.processes if self._ours[each.pid])
         return replace(frame, processes=processes, metrics=self._output.values)
+
+    def _by_its_status(self, process: Process) -> Process:
+        """The OOM killer sends only SIGKILL, and we know how our own child ended."""
+        job = process.job
+        if process.pid != self._child or self._exit_status in (None, -signal.SIGKILL):
+            return process
+        if not (job and job.ending and job.ending.killed):
+            return process
+        return replace(process, job=replace(job, ending=replace(job.ending, oom_killed=False, oom_evidence=None)))
+
+    def _note_oom_kills(self, frame: Frame) -> None:
+        endings = {each.pid: each.job.ending for each in frame.processes if each.job and each.job.ending}
+        self.oom_killed = {pid: ending for pid, ending in (self.oom_killed | endings).items() if ending.oom_killed}
 
     def _is_ours(self, process: Process) -> bool:
         if process.job and self._launch and process.job.launch == self._launch:

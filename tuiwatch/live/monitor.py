@@ -50,6 +50,7 @@ def watch_this_host(selection: Selection, interval_s: float, record: str | None,
     with recording as recorder, Collector() as collector, closing(ProcessTreeReader(identities)) as trees:
         actions = Actions(
             show_details=collector.show_details,
+            show_process=collector.show_process,
             read_process_tree=trees.read,
             read_environment=partial(read_environment, identities),
             send_signal=None if preferences.readonly else partial(send_signal, identities),

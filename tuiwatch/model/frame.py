@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from tuiwatch.model.gpu import Driver, Gpu
+from tuiwatch.model.host_memory import HostMemory
 from tuiwatch.model.job import Allocator, Event, Group, Job
 
 
@@ -72,6 +73,7 @@ class Process:
     """The cores that a hooked job's cgroup allows, if it has a quota."""
     gpu_busy_percent: int | None = None
     """The mean utilisation of the busiest of a hooked job's GPUs, over the last few samples."""
+    host_memory: HostMemory | None = None
 
     @property
     def devices(self) -> tuple[Allocator, ...]:

@@ -219,6 +219,10 @@ class Ending:
     """The uncaught exception."""
     killed: bool = False
     """The job vanished without a last word."""
+    oom_killed: bool | None = None
+    """The kernel's count of OOM kills rose as the job died, or as the worker did whose loss made it fail."""
+    oom_evidence: str | None = None
+    """Whose count: `cgroup` or `machine`. `since-start` if nobody watched, and the cgroup's has risen at some time."""
 
     @property
     def state(self) -> Literal["ended", "failed", "killed"]:
@@ -287,6 +291,9 @@ class Job:
     timing: Timing | None = None
     step_times: tuple[StepTime, ...] = ()
     """The whole run, in at most 64 points."""
+    oom_counter: str | None = None
+    """The file in which its cgroup counts OOM kills."""
+    oom_kills_at_start: int | None = None
 
     @property
     def state(self) -> Literal["running", "ended", "failed", "killed"]:

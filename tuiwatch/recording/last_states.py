@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tuiwatch import cgroups
 from tuiwatch.masking import mask_command
 from tuiwatch.model.job import Job
 from tuiwatch.paths import LAST_STATE_SUFFIX
@@ -39,6 +40,14 @@ def latest_launch(jobs: Sequence[Job], pid: int | None = None) -> list[Job]:
         return []
     ranks = [newest] if newest.launch is None else [job for job in jobs if job.launch == newest.launch]
     return sorted(ranks, key=lambda job: (job.rank is None, job.rank, job.started, job.pid))
+
+
+def oom_killer_has_struck(job: Job) -> bool:
+    """In the cgroup of a job of this host, at any time since the job began."""
+    path, at_start = job.oom_counter, job.oom_kills_at_start
+    if not path or at_start is None or os.path.basename(path) not in cgroups.OOM_COUNTERS or not os.path.isfile(path):
+        return False
+    return (cgroups.oom_kills(path) or 0) > at_start
 
 
 def is_last_state(path: str) -> bool:

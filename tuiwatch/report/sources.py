@@ -16,7 +16,7 @@ from tuiwatch.export.json import Document, report_document
 from tuiwatch.export.results import collectives_document
 from tuiwatch.model.collectives import Collective
 from tuiwatch.model.job import Ending, Job
-from tuiwatch.recording.last_states import is_last_state, read_last_state
+from tuiwatch.recording.last_states import is_last_state, oom_killer_has_struck, read_last_state
 from tuiwatch.recording.nccl import read_log
 from tuiwatch.recording.reader import open_recordings
 from tuiwatch.recording.writer import SUFFIX
@@ -74,7 +74,9 @@ def rank_on_disk(job: Job) -> Rank:
         return Rank(job, job.state)
     if job.hook_fault or (not here and time.time() - job.time < _RECENT_S):
         return Rank(job, "unknown")
-    return Rank(replace(job, ending=Ending(job.time, killed=True)), "killed")
+    same_boot = here and job.started >= (procfs.boot_time() or 0)
+    evidence = "since-start" if same_boot and oom_killer_has_struck(job) else None
+    return Rank(replace(job, ending=Ending(job.time, killed=True, oom_evidence=evidence)), "killed")
 
 
 def _alive(job: Job) -> bool:

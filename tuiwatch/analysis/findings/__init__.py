@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from tuiwatch.analysis.findings.data_loading import data_starved
 from tuiwatch.analysis.findings.finding import Finding
 from tuiwatch.analysis.findings.hardware import ecc, gpu_lost, throttled, xid
+from tuiwatch.analysis.findings.host_memory import host_memory
 from tuiwatch.analysis.findings.limits import fragmentation, near_cap, oom, without_a_hook
 from tuiwatch.analysis.findings.loop import eval_with_grad, leak, stalled
 from tuiwatch.analysis.findings.placement import offloaded
@@ -22,6 +23,7 @@ _MOST_SERIOUS_FIRST: tuple[Callable[[Frame], Iterable[Finding]], ...] = (
     on_one_host,
     stalled,
     leak,
+    host_memory,
     near_cap,
     eval_with_grad,
     data_starved,

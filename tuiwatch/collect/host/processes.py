@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 from operator import attrgetter
 from typing import NamedTuple
 
-from tuiwatch import ranks, settings
+from tuiwatch import cgroups, ranks, settings
 from tuiwatch.collect.host import owners, procfs
 from tuiwatch.collect.host.cpu_quota import cpu_limit
 from tuiwatch.collect.poller import Poller, Task
@@ -23,7 +23,7 @@ _SHORTEST_SPAN_S = 0.2
 _REREAD_S = (2.0, 30.0)
 _FIRST_WAIT_S, _LATER_WAIT_S = 1.5, 0.3
 _RECHECK_S = 10.0
-_QUOTA_S = 30.0
+_CGROUP_S = 30.0
 _VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", settings.DIR, *owners.VARIABLES, *ranks.VARIABLES)
 
 
@@ -71,7 +71,8 @@ class Facts:
         self.read_at = 0.0
         self.command_due_at = 0.0
         self.cpu_limit: float | None = None
-        self.quota_due_at = 0.0
+        self.oom_counter: str | None = None
+        self.cgroup_due_at = 0.0
         self._baseline: tuple[float, int] | None = None
 
     def update(self, stat: procfs.Stat | None, now: float) -> None:
@@ -104,8 +105,9 @@ class Facts:
         self.view = socket_home_of(self.pid, variables.get(settings.DIR))
         self.environment_read = True
 
-    def read_quota(self) -> None:
+    def read_cgroup(self) -> None:
         self.cpu_limit = cpu_limit(self.pid)
+        self.oom_counter = cgroups.oom_counter(self.pid) or self.oom_counter
 
     def check_gpu_use(self) -> None:
         self.uses_gpu = procfs.uses_gpu(self.pid)
@@ -120,7 +122,7 @@ class ProcessTable:
         self._wait_s = _FIRST_WAIT_S
 
     def read(self, pids: Collection[int], deadline: float, *, always: Collection[int]) -> Mapping[int, Facts]:
-        """Those in `always` never skip a turn, and have their CPU quota read."""
+        """Those in `always` never skip a turn, and have their cgroup read."""
         known, now = self._facts, time.monotonic()
         self._facts = {pid: known.get(pid) or Facts(pid) for pid in pids}
         tasks: dict[Hashable, Task] = {}
@@ -128,9 +130,9 @@ class ProcessTable:
             if turn < _READS_PER_SAMPLE or facts.pid in always or facts.pid not in known:
                 self._refresh(facts, now, tasks)
         for pid in always:
-            if (job := self._facts.get(pid)) and now >= job.quota_due_at:
-                job.quota_due_at = now + _QUOTA_S
-                tasks["quota", pid] = job.read_quota
+            if (job := self._facts.get(pid)) and now >= job.cgroup_due_at:
+                job.cgroup_due_at = now + _CGROUP_S
+                tasks["cgroup", pid] = job.read_cgroup
         if tasks:
             self._poller.run(tasks, min(deadline, time.monotonic() + self._wait_s))
         self._wait_s = _LATER_WAIT_S

@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tuiwatch.model.frame import Process
+from tuiwatch.model.host_memory import HostMemory
 from tuiwatch.model.job import Job
 from tuiwatch.render.panes.process_order import GPU_MEMORY, counter, kinds, sm_percent
 from tuiwatch.render.primitives.table import Cell, Column, Layout
 from tuiwatch.render.primitives.text import Row, clean, flow, labelled, row, wrap
 from tuiwatch.render.primitives.words import command_line, ending_words, known, owner_words, short_command
-from tuiwatch.units import UNKNOWN, clock, duration, mib, ranges, rate, short_size, size
+from tuiwatch.units import UNKNOWN, clock, duration, mib, plural, ranges, rate, short_size, size
 
 _COMMAND_SHOWN = 300
 _FOREIGN = "This PID is the host's, and cannot be looked up in this container. Run tuiwatch on the host to see it."
@@ -110,6 +111,7 @@ def process_facts(process: Process, now: float, width: int) -> list[Row]:
         labelled("CPU", known(process.cpu_percent, "%")),
         labelled("RSS", size(process.rss_bytes)),
     ]
+    facts += _ram_facts(process.host_memory) if process.host_memory else []
     facts += [labelled("in", owner_words(process.owner, whole=True))] if process.owner else []
     facts += job_facts(process)
     mark = "~" * process.guessed
@@ -124,6 +126,15 @@ def process_facts(process: Process, now: float, width: int) -> list[Row]:
     if process.outside and process.outside.error:
         doubts[:0] = wrap(f"Tensors, cache and peak are N/A: {process.outside.error}.", width, "yellow", ("* ", "dim"))
     return [*command, *flow(facts, width), *flow(uses, width, "   "), *doubts, *hook_notes(process, width)]
+
+
+def _ram_facts(memory: HostMemory) -> list[Row]:
+    bound = "" if memory.exact else "at most "
+    workers = f" with {plural(memory.workers, 'worker')}" if memory.workers else ""
+    facts = [labelled("RAM", f"{bound}{size(memory.bytes)}{workers}")]
+    if limit := memory.limit:
+        facts.append(labelled(clean(limit.kind), f"{size(limit.used_bytes)} of {size(limit.bytes)}"))
+    return facts
 
 
 def job_facts(process: Process) -> list[Row]:

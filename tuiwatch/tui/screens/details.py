@@ -45,6 +45,13 @@ class ProcessScreen(HostScreen):
     def subject(self, frame: Frame) -> Process | None:
         return frame.process(self.state.view.pid)
 
+    def on_mount(self) -> None:
+        self.state.actions.show_process(self.state.view.pid)
+
+    def on_unmount(self) -> None:
+        if not any(isinstance(screen, ProcessScreen) and screen is not self for screen in self.app.screen_stack):
+            self.state.actions.show_process(None)
+
     def rows(self, width: int, height: int) -> list[Row]:
         if process := self.subject(self.state.frame):
             return self.rows_of(process, width, height)

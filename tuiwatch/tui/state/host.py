@@ -35,6 +35,7 @@ class Actions(NamedTuple):
     """These three raise RefusedError."""
     ask_why: "Callable[[int, Callable[[Reply], None]], Callable[[], None]] | None" = None
     """Given a PID, and what takes the replies on another thread. Returns what ends the trace."""
+    show_process: Callable[[int | None], None] = lambda _: None
     ask_stacks: "Callable[[Sequence[int], Callable[[Reply], None]], Callable[[], None]] | None" = None
 
 
