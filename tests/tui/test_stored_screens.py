@@ -1,12 +1,14 @@
 """Every screen, as text, against the one in stored/. After a change that is meant, run with --store-screens."""
 
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from support.commands import GIB, MIB
 from support.frames import NOW, allocator, frame, gpu, job, mixture, oom, process, stages
+from support.timings import timed, timed_job, timing
 from tuiwatch.model.cluster import Node
 from tuiwatch.model.frame import OutsideCounters
 from tuiwatch.model.holders import AllocationLine, Holder, Holders, LibraryCall, SourceLine
@@ -30,6 +32,22 @@ JOB = job(
 TRAINING = frame(GPUS[:2], [process(100, 4 * GIB, job=JOB), process(200, index=1, user="bob")])
 RANKS = [process(100 + n, (9 + n % 3) * GIB, n % 8, rank=n, group=Group("a", 16)) for n in range(16)]
 HOSTS = (Node("a", frame(GPUS, RANKS[:8])), Node("b", frame(GPUS, RANKS[8:])), Node("c", None, "Connection refused"))
+ON_CPU, ON_BOTH = (
+    frame(GPUS[:2], [process(100, 4 * GIB, job=replace(JOB, events=(), **timed(timing(gpu_ms=gpu_ms))))])
+    for gpu_ms in (None, (20, 55, 105, 16, 4))
+)
+SPLITS = [(80, 30, 70, 12, 8) if n == 2 else (2, 30, 148, 12, 8) for n in range(4)]
+WAITING = [
+    process(
+        100 + n,
+        9 * GIB,
+        n,
+        job=timed_job(split, rank=n, devices=(allocator(gpu_index=n),)),
+        rank=n,
+        group=Group("a", 4),
+    )
+    for n, split in enumerate(SPLITS)
+]
 LOSS = SourceLine("/home/ml/train.py", 42, "train", "loss = F.cross_entropy(logits.float(), labels)")
 CALL = LibraryCall(0, SourceLine("/env/site-packages/torch/nn/functional.py", 3494, "cross_entropy"), GIB, 1)
 LINES = (AllocationLine(2 * GIB, 2, LOSS, "forward", (CALL,)), AllocationLine(GIB, 9))
@@ -76,6 +94,10 @@ SCREENS = {
     "stacks": (frame(GPUS, RANKS[:8]), "S", "differs"),
     "hosts": (HOSTS, "", "Hosts"),
     "ranks": (HOSTS, "tab enter", "holds most"),
+    "step": (ON_CPU, "", "samples/s"),
+    "step-on-gpu": (ON_BOTH, "", "samples/s"),
+    "step-table": (ON_BOTH, "enter end", "Step time over the run"),
+    "slow-rank": (frame(GPUS[:4], WAITING), "r", "The others wait"),
 }
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from tuiwatch.analysis.step_time import SlowRank, slow_rank
 from tuiwatch.model.cluster import Cluster, Node
 from tuiwatch.model.frame import Frame, Process
 
@@ -58,6 +59,11 @@ class Distributed(NamedTuple):
         jobs = (member.process.job for member in self.members if member.is_live)
         rates = [job.pace.samples_per_s for job in jobs if job and job.pace and job.pace.samples_per_s]
         return sum(rates) if rates else None
+
+    @property
+    def slow_rank(self) -> SlowRank | None:
+        heard = (each for each in self.members if each.node.error is None and not each.process.hook_error)
+        return slow_rank((each.rank, each.process.job) for each in heard if each.process.job)
 
 
 def extremes(values: Iterable[int | None]) -> tuple[int | None, int | None]:

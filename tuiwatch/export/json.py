@@ -9,7 +9,9 @@ from tuiwatch.analysis.findings import Finding, findings
 from tuiwatch.analysis.oom.diagnosis import diagnose
 from tuiwatch.analysis.oom.outcome import outcome
 from tuiwatch.analysis.runs.summary import Rank, Summary
+from tuiwatch.analysis.step_time import SlowRank
 from tuiwatch.analysis.users import UserTotal, user_totals
+from tuiwatch.export.host_memory import host_memory_document
 from tuiwatch.export.why import holder_document, line_document
 from tuiwatch.model.cluster import Cluster, Node
 from tuiwatch.model.frame import Frame, GpuUse, Host, Process
@@ -68,6 +70,7 @@ def _process(process: Process) -> Document:
         **fields(process, "cpu_percent rss_bytes started hook_error"),
         "gpus": [_use(use, process) for use in process.gpus],
         "counters": [_counters(device) for device in process.outside.devices] if process.outside else [],
+        "host_memory": process.host_memory and host_memory_document(process.host_memory),
         "counters_error": process.outside and process.outside.error,
         "torch": job_document(process.job) if process.job else None,
     }
@@ -96,7 +99,7 @@ def job_document(job: Job) -> Document:
         "pace": job.pace and fields(job.pace, "first_step_time step_s samples_per_s tokens_per_s"),
         "timing": job.timing and _timing(job.timing),
         "step_times": [fields(point, "step seconds") for point in job.step_times],
-        "ending": job.ending and fields(job.ending, "time error killed"),
+        "ending": job.ending and fields(job.ending, "time error killed oom_killed oom_evidence"),
     }
 
 
@@ -156,8 +159,13 @@ def distributed_document(job: Distributed) -> Document:
         **fields(job, "world_size hosts step samples_per_s"),
         "used_bytes": dict(zip(("min", "max"), job.memory_bytes, strict=True)),
         "worst_rank": job.worst.rank,
+        "slow_rank": (slow := job.slow_rank) and _slow_rank(slow),
         "ranks": ranks,
     }
+
+
+def _slow_rank(slow: SlowRank) -> Document:
+    return {**fields(slow, "rank stage"), "clock": slow.clock.lower(), **fields(slow, "seconds others_s step_s")}
 
 
 def finding_document(finding: Finding) -> Document:
@@ -176,6 +184,9 @@ def report_document(summary: Summary) -> Document:
         **{name: span(name) for name in ("peak_used_bytes", "peak_allocated_bytes")},
         "samples_per_s": summary.samples_per_s,
         **fields(summary, "start end first_step_s step_s utilization_percent energy_j ooms label exit_status"),
+        "timing": (timing := summary.timing) and _timing(timing),
+        "data_wait_share": summary.data_wait_share,
+        "slow_rank": (slow := summary.slow_rank) and _slow_rank(slow),
         "metrics": dict(summary.metrics),
         "findings": [finding_document(finding) for finding in summary.findings],
     }
@@ -199,6 +210,7 @@ def _rank(rank: Rank) -> Document:
         "command": list(rank.job.command),
         "gpus": list(rank.gpus),
         **fields(rank, "user state hooked first_step_s peak_used_bytes peak_allocated_bytes samples_per_s"),
+        "data_wait_share": rank.data_wait_share,
         **job_document(rank.job),
         **(
             {}

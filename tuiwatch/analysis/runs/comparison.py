@@ -8,11 +8,13 @@ from typing import Literal
 
 from tuiwatch.analysis.distributed import extremes
 from tuiwatch.analysis.runs.summary import Summary
+from tuiwatch.analysis.step_time import Clock, split
 from tuiwatch.model.collectives import Collective, SizeRow
 from tuiwatch.units import MIB, size
 
 Log = Sequence[Collective]
 _THROUGHPUT = re.compile(r"samples?[ _]?(/|per[ _]?)s(ec(ond)?)?|throughput", re.IGNORECASE)
+_SAME_BATCH = 1.02
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +50,7 @@ def compare_runs(runs: Sequence[Summary]) -> list[Figure]:
         return Figure(name, most, 0, "higher", least)
 
     rates = each(throughput)
+    gates_step = rates[0] is None or _have_one_batch(runs)
     stages = dict.fromkeys(name for run in runs for name in run.stage_peaks)
     metrics = dict.fromkeys(name for run in runs for name in run.metrics if not _THROUGHPUT.fullmatch(name))
     figures = [
@@ -57,9 +60,10 @@ def compare_runs(runs: Sequence[Summary]) -> list[Figure]:
         over_ranks("Peak tensors, MiB", "peak_allocated_bytes"),
         *(Figure(f"Peak in {name}, MiB", tuple(_mib(run.stage_peaks.get(name)) for run in runs), 0) for name in stages),
         Figure("Samples/s", rates, 2, "lower"),
-        Figure(
-            "Step, ms", each(lambda run: run.step_s and run.step_s * 1000), 1, "higher" if rates[0] is None else None
-        ),
+        Figure("Step, ms", each(lambda run: _ms(run.step_s)), 1, "higher" if gates_step else None),
+        *_step_split(runs, "CPU"),
+        *_step_split(runs, "GPU"),
+        Figure("Waiting for data, %", each(lambda run: run.data_wait_share and 100 * run.data_wait_share), 0),
         Figure("To the first step, s", each(lambda run: run.first_step_s), 2),
         *(Figure(name, tuple(run.metrics.get(name) for run in runs)) for name in metrics),
         Figure("Utilisation, %", each(lambda run: run.utilization_percent), 0),
@@ -69,6 +73,18 @@ def compare_runs(runs: Sequence[Summary]) -> list[Figure]:
         Figure("Findings", each(lambda run: len(run.findings)), 0),
     ]
     return [figure for figure in figures if any(value is not None for value in figure.values)]
+
+
+def _have_one_batch(runs: Sequence[Summary]) -> bool:
+    """A larger batch may take longer a step, and still be faster."""
+    batches = [(run.samples_per_s or 0) * (run.step_s or 0) for run in runs]
+    return 0 < max(batches) <= _SAME_BATCH * min(batches)
+
+
+def _step_split(runs: Sequence[Summary], clock: Clock) -> list[Figure]:
+    splits = [split(timing, clock) if (timing := run.timing) else {} for run in runs]
+    names = dict.fromkeys(name for each in splits for name in each)
+    return [Figure(f"{clock} time in {name}, ms", tuple(_ms(each.get(name)) for each in splits), 1) for name in names]
 
 
 def compare_logs(logs: Sequence[Log]) -> list[Figure]:
@@ -167,6 +183,10 @@ def unchecked(figures: Sequence[Figure], names: Sequence[str]) -> list[str]:
 def _wrong_values(table: Collective) -> int:
     halves = (half for row in table.rows for half in (row.out_of_place, row.in_place) if half)
     return sum(int(half.wrong or 0) for half in halves) if table.failure else 0
+
+
+def _ms(seconds: float | None) -> float | None:
+    return None if seconds is None else seconds * 1000
 
 
 def _mib(size_bytes: int | None) -> float | None:

@@ -6,9 +6,11 @@ from typing import Literal
 
 from tuiwatch.analysis.findings import Finding, findings
 from tuiwatch.analysis.oom.outcome import oom_events, outcome
+from tuiwatch.analysis.step_time import SlowRank, data_share, slow_rank
 from tuiwatch.model.frame import Frame, Host, OutsideCounters, Process
 from tuiwatch.model.gpu import Driver
 from tuiwatch.model.job import Job
+from tuiwatch.model.timing import Timing
 
 State = Literal["running", "ended", "failed", "killed", "unknown"]
 
@@ -39,6 +41,10 @@ class Rank:
     @property
     def samples_per_s(self) -> float | None:
         return self.job.pace.samples_per_s if self.job.pace else None
+
+    @property
+    def data_wait_share(self) -> float | None:
+        return data_share(self.job.timing) if self.job.timing else None
 
     @property
     def frame(self) -> Frame:
@@ -102,6 +108,23 @@ class Summary:
         return max(
             (rank.job.pace.step_s for rank in self.ranks if rank.job.pace and rank.job.pace.step_s), default=None
         )
+
+    @property
+    def slow_rank(self) -> SlowRank | None:
+        if len({rank.job_key for rank in self.ranks}) > 1:
+            return None
+        return slow_rank((rank.job.rank, rank.job) for rank in self.last_ranks if rank.job.rank is not None)
+
+    @property
+    def timing(self) -> Timing | None:
+        """That of the rank which the others wait for; else of the one that waits longest for data."""
+        slow, timed = self.slow_rank, [rank for rank in self.last_ranks if rank.job.timing]
+        timed = [rank for rank in timed if slow is None or rank.job.rank == slow.rank]
+        return max(timed, key=lambda rank: rank.data_wait_share or 0).job.timing if timed else None
+
+    @property
+    def data_wait_share(self) -> float | None:
+        return data_share(timing) if (timing := self.timing) else None
 
     @property
     def first_step_s(self) -> float | None:

@@ -22,7 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("baseline", metavar="A", help="a recording's directory, or an nccl-tests log")
     parser.add_argument("others", metavar="B", nargs="+", help="more of the same kind")
     percent = number(float, lambda limit: 0 <= limit < math.inf, "a percentage such as 5%", "%")
-    gate = "exit 1 if peak memory rose, or throughput fell, by more"
+    gate = "exit 1 if peak memory or step time rose, or throughput fell, by more"
     parser.add_argument("--fail-over", metavar="PERCENT", type=percent, help=gate)
     add_output(parser, "markdown", "csv", width=False)
 

@@ -7,7 +7,8 @@ from tuiwatch.analysis.distributed import Distributed
 from tuiwatch.render.pages.layout import Page, Pane, list_width, place_words, still
 from tuiwatch.render.panes.findings import findings_foot, findings_page
 from tuiwatch.render.panes.hosts import error_style, hosts_table
-from tuiwatch.render.panes.ranks import RANK_WIDTH, grid_columns, jobs_table, rank_facts, rank_grid
+from tuiwatch.render.panes.ranks import RANK_WIDTH, grid_columns, jobs_table, rank_facts, rank_grid, slow_rank_rows
+from tuiwatch.render.panes.step_time import step_pane
 from tuiwatch.render.primitives.table import cursor_row
 from tuiwatch.render.primitives.text import BLANK, Row, row, rule, wrap
 from tuiwatch.units import plural
@@ -85,9 +86,12 @@ def ranks_page(cluster: ClusterSummary, job: Distributed | None, cursor: int, wi
     foot = findings_foot(cluster.findings, None, width, height)
     height -= len(foot)
     inner, facts = width - 1, [BLANK, *rank_facts(job.members[cursor], width)]
-    head = [rule("Job", inner), *jobs_table([job], inner), rule("Ranks", inner, row(("MiB; ▲ holds most", "dim")))]
+    head = [rule("Job", inner), *jobs_table([job], inner), *slow_rank_rows(job.slow_rank, inner)]
+    head += [rule("Ranks", inner, row(("MiB; ▲ holds most", "dim")))]
     grid, across, count = rank_grid(job, cursor, width), grid_columns(width), len(job.members)
     own = max(0, min(len(head) + len(grid), height - len(facts)))
+    step = step_pane(hooked, inner) if (hooked := job.members[cursor].process.job) else []
+    facts += step if own + len(facts) + len(step) <= height else []
 
     def click(column: int, line: int) -> str | None:
         place = line * across + column // RANK_WIDTH

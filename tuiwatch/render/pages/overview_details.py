@@ -10,6 +10,7 @@ from tuiwatch.render.panes.layers import layers_pane
 from tuiwatch.render.panes.memory import allocator_pane, memory_pane
 from tuiwatch.render.panes.peaks import stages_corner
 from tuiwatch.render.panes.processes import hook_hint, hook_notes, process_facts
+from tuiwatch.render.panes.step_time import cpu_only_note, step_graph, step_pane, step_strip
 from tuiwatch.render.primitives.text import BESIDE_GAP, BLANK, Row, beside, rule, wrap
 
 _TWO_COLUMNS = 70
@@ -51,6 +52,9 @@ def _in_brief(frame: Frame, process: Process, history: History, view: View, widt
     device, (left, right) = selected_device(process, view), _halves(width)
     parts = breakdown_rows(device, width, compact=True) if device and device.reserved_bytes else []
     parts = parts if height - len(parts) >= 5 else []
+    if (job := process.job) and not process.hook_error:
+        for rows, graph_rows in ((step_strip(job, width), 4), (cpu_only_note(job, width), _LEAST_GRAPH_ROWS)):
+            parts += rows if height - len(parts) - len(rows) >= graph_rows else []
     height -= len(parts)
     graph = memory_pane(process, device, history, left, min(height, _MOST_GRAPH_ROWS))
     return parts + beside(graph, left, _layers(process, right, height))
@@ -70,10 +74,15 @@ def _in_full(frame: Frame, process: Process, history: History, view: View, width
     memory += memory_pane(process, device, history, left, _MOST_GRAPH_ROWS if shared else room)
     memory += _its_gpu(frame, device.gpu_index if device else None, history, left, height - len(memory))
 
-    model = [rule(f"PID {process.pid}", right), *process_facts(process, frame.time, right)[: height // 5], *gap]
+    step = (step_pane if gap else step_strip)(job, right) if job and not process.hook_error else []
+    model = [*step, *gap] if step else []
+    model += [rule(f"PID {process.pid}", right), *process_facts(process, frame.time, right)[: height // 5], *gap]
     stages = stages_corner(job, device.device if device else None, right, (height - len(model)) // 2) if job else []
     model += [*stages, *gap] if stages else []
-    return beside(memory, left, model + _layers(process, right, height - len(model)))
+    model += _layers(process, right, height - len(model))
+    if job and step and height - len(model) >= _LEAST_GRAPH_ROWS:
+        model += [*gap, *step_graph(job.step_times, right)]
+    return beside(memory, left, model)
 
 
 def _its_gpu(frame: Frame, index: int | None, history: History, width: int, height: int) -> list[Row]:

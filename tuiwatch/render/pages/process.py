@@ -10,6 +10,7 @@ from tuiwatch.render.panes.findings import findings_pane
 from tuiwatch.render.panes.layers import layer_map
 from tuiwatch.render.panes.memory import allocator_pane, memory_pane
 from tuiwatch.render.panes.processes import budgets, hook_hint, hook_notes, process_facts
+from tuiwatch.render.panes.step_time import step_page
 from tuiwatch.render.primitives.text import BLANK, Row, rule
 
 
@@ -26,13 +27,13 @@ def process_page(
         return rows + ([BLANK, *hook_hint(width)] if graph_height else [])
     if job is None or not job.devices:
         rows += memory_pane(process, None, history, width, graph_height) if graph_height else []
-        return rows + (layer_map(job.models, width) if job else [BLANK, *hook_hint(width)])
+        return rows + ([*step_page(job, width), *layer_map(job.models, width)] if job else [BLANK, *hook_hint(width)])
     rows += [*allocator_pane(process, width), *budgets(job, width)]
     for device in job.devices if graph_height else ():
         if device.peak_reserved_bytes:
             rows += [*breakdown_pane(device, width), *peak_pane(device, width)]
             rows += memory_pane(process, device, history, width, graph_height)
-    return rows + layer_map(job.models, width)
+    return rows + step_page(job, width) + layer_map(job.models, width)
 
 
 def unhooked_page(process: Process, width: int) -> list[Row]:

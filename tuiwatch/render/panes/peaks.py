@@ -47,11 +47,11 @@ def stage_table(stages: Sequence[Stage], width: int) -> list[Row]:
         Column("Device", lambda stage: clean(stage.device), left=True, spare=0 if len(highest) > 1 else 6),
         Column("Peak", peak),
         *([bound] if bounded else []),
-        Column("", draw=share, least=8, most=48 if scale else 0, spare=3),
+        Column("", draw=share, least=6, most=48 if scale else 0, spare=3),
         Column("At step", lambda stage: "-" if stage.peak_step is None else str(stage.peak_step), spare=1),
         Column("Count", lambda stage: exact_count(stage.count), spare=2),
-        Column("Each", lambda stage: duration(stage.seconds / stage.count) if stage.count > 0 else "-", spare=4),
-        Column("In all", lambda stage: duration(stage.seconds), spare=5),
+        Column("CPU each", lambda stage: duration(stage.seconds / stage.count) if stage.count > 0 else "-", spare=4),
+        Column("CPU total", lambda stage: duration(stage.seconds), spare=5),
     ]
     order = {device: place for place, device in enumerate(highest)}
     ranked = sorted(stages, key=lambda stage: (order[stage.device], -(stage.peak_allocated_bytes or 0)))

@@ -3,14 +3,17 @@
 from collections.abc import Sequence
 
 from tuiwatch.analysis.distributed import Distributed, Member
+from tuiwatch.analysis.step_time import SlowRank
+from tuiwatch.model.timing import DATA
 from tuiwatch.render.primitives.charts import bar
 from tuiwatch.render.primitives.table import Column, table
-from tuiwatch.render.primitives.text import Row, clean, crop, fit, flow, labelled, restyle, row
+from tuiwatch.render.primitives.text import Row, clean, crop, fit, flow, labelled, restyle, row, rule, wrap
 from tuiwatch.render.primitives.words import known, short_command
-from tuiwatch.units import mib, rate
+from tuiwatch.units import duration, mib, rate
 
 _CELL_WIDTH = 19
 RANK_WIDTH = _CELL_WIDTH + 1
+_SLOW_MARK = "●"
 
 
 def memory_range(job: Distributed) -> str:
@@ -24,6 +27,8 @@ def _ranks(job: Distributed) -> tuple[str, str]:
 
 
 def jobs_table(jobs: Sequence[Distributed], width: int) -> list[Row]:
+    slow = {job.key: f"rank {found.rank}" for job in jobs if (found := job.slow_rank)}
+    waits: Column[Distributed] = Column("Waits for", lambda job: (slow.get(job.key, "-"), "yellow"), left=True)
     columns: list[Column[Distributed]] = [
         Column("Ranks", _ranks),
         Column("Hosts", lambda job: str(len(job.hosts)), spare=5),
@@ -31,10 +36,25 @@ def jobs_table(jobs: Sequence[Distributed], width: int) -> list[Row]:
         Column("Worst", lambda job: f"rank {job.worst.rank}", left=True, spare=1),
         Column("Step", lambda job: known(job.step), spare=3),
         Column("Samples/s", lambda job: rate(job.samples_per_s), spare=2),
+        *([waits] if slow else []),
         Column("User", lambda job: known(job.members[0].process.user), left=True, most=10, spare=4),
         Column("Command", lambda job: short_command(job.members[0].process), left=True, least=16),
     ]
     return table(columns, jobs, width)
+
+
+def slow_rank_rows(slow: SlowRank | None, width: int) -> list[Row]:
+    if slow is None:
+        return []
+    doing = "waiting for data" if slow.stage == DATA else f"in {slow.stage}"
+    text = f"The others wait for rank {slow.rank}. It spends {duration(slow.seconds)} of a {duration(slow.step_s)} step"
+    text += f" {doing}, and they at most {duration(slow.others_s)} ({slow.clock} time)."
+    return wrap(text, width, lead=(f"{_SLOW_MARK} ", "yellow"))
+
+
+def jobs_pane(jobs: Sequence[Distributed], width: int) -> list[Row]:
+    slow = [spans for job in jobs for spans in slow_rank_rows(job.slow_rank, width)]
+    return [rule("Distributed jobs", width), *jobs_table(jobs, width), *slow]
 
 
 def grid_columns(width: int) -> int:
@@ -44,7 +64,8 @@ def grid_columns(width: int) -> int:
 def rank_grid(job: Distributed, cursor: int, width: int) -> list[Row]:
     """Each rank's memory against the worst's; or what has become of it."""
     least, most = job.memory_bytes
-    cells = [_cell(member, least, most, place == cursor) for place, member in enumerate(job.members)]
+    slow = found.rank if (found := job.slow_rank) else None
+    cells = [_cell(each, least, most, place == cursor, each.rank == slow) for place, each in enumerate(job.members)]
     across = grid_columns(width)
     return [
         tuple(span for cell in cells[start : start + across] for span in (*cell, (" ", "")))
@@ -61,14 +82,15 @@ def _trouble(member: Member) -> str | None:
     return "no data" if member.process.hook_error else "stalled" if job and job.stall else None
 
 
-def _cell(member: Member, least: int | None, most: int | None, selected: bool) -> Row:
+def _cell(member: Member, least: int | None, most: int | None, selected: bool, is_slow: bool) -> Row:
     name = (f"{'▸' if selected else ' '}{member.rank:>3}", "bold reverse" if selected else "bold")
     if trouble := _trouble(member):
         return fit(row(name, (f" {trouble}", "red")), _CELL_WIDTH)
     is_worst = member.memory_bytes == most != least
     share = bar([(member.memory_bytes or 0, ("■", "yellow" if is_worst else "cyan"))], most or 0, 7)
+    mark = (_SLOW_MARK, "yellow") if is_slow else " "
     return fit(
-        row(name, " ", *share, f"{mib(member.memory_bytes):>6}", ("▲" if is_worst else "", "yellow")), _CELL_WIDTH
+        row(name, mark, *share, f"{mib(member.memory_bytes):>6}", ("▲" if is_worst else "", "yellow")), _CELL_WIDTH
     )
 
 

@@ -4,7 +4,7 @@ from tuiwatch.analysis.all_hosts import summarise_cluster
 from tuiwatch.model.cluster import Cluster
 from tuiwatch.render.panes.findings import findings_pane
 from tuiwatch.render.panes.hosts import hosts_table
-from tuiwatch.render.panes.ranks import jobs_table
+from tuiwatch.render.panes.ranks import jobs_pane
 from tuiwatch.render.primitives.text import BLANK, clean, plain_text, rule, wrap
 from tuiwatch.render.reports.snapshot import snapshot_text
 
@@ -16,7 +16,7 @@ def cluster_text(nodes: Cluster, width: int = 80, ascii_only: bool = False) -> s
     for node in nodes:
         if node.error and len(node.error) > width // 2:  # its row may have cut it short
             rows += [BLANK, *wrap(f"{node.target}: {node.error}", width, lead=("! ", ""))]
-    rows += [BLANK, rule("Distributed jobs", width), *jobs_table(cluster.jobs, width)] if cluster.jobs else []
+    rows += [BLANK, *jobs_pane(cluster.jobs, width)] if cluster.jobs else []
     rows += [BLANK, *findings_pane(cluster.findings, width)] if cluster.findings else []
     parts = [plain_text(rows, width, ascii_only)]
     for node in nodes:

@@ -14,6 +14,8 @@ from tuiwatch.render.panes.memory import allocator_pane, memory_pane
 from tuiwatch.render.panes.peaks import MOST_EVENTS, MOST_OOMS, events_pane, post_mortems, stages_pane
 from tuiwatch.render.panes.process_order import GPU_MEMORY
 from tuiwatch.render.panes.processes import budgets, hook_notes, job_facts
+from tuiwatch.render.panes.ranks import slow_rank_rows
+from tuiwatch.render.panes.step_time import step_page, step_pane
 from tuiwatch.render.primitives.table import Column, table
 from tuiwatch.render.primitives.text import BLANK, IN_MIB, Row, clean, flow, labelled, plain_text, row, rule, wrap
 from tuiwatch.render.primitives.words import command_line, ending_words, known, short_command
@@ -96,6 +98,8 @@ def _run(summary: Summary, width: int) -> list[Row]:
         "recorded": duration(summary.end - summary.start),
         "first step after": summary.first_step_s and duration(summary.first_step_s),
         "samples/s": summary.samples_per_s and rate(summary.samples_per_s),
+        "step time": summary.step_s and duration(summary.step_s),
+        "waiting for data": None if summary.data_wait_share is None else _percent(summary.data_wait_share),
         "utilisation": known(summary.utilization_percent, "%"),
         "energy": UNKNOWN if summary.energy_j is None else f"{summary.energy_j / 3600:,.2f} Wh",
         "OOMs": summary.ooms,
@@ -105,6 +109,10 @@ def _run(summary: Summary, width: int) -> list[Row]:
     rows += flow([labelled(clean(name), f"{value:.15g}") for name, value in summary.metrics.items()], width)
     stages = [labelled(clean(name), size(peak)) for name, peak in summary.stage_peaks.items()]
     return rows + (flow([row("Stage peaks:"), *stages], width) if stages and len(summary.ranks) > 1 else [])
+
+
+def _percent(share: float | None) -> str:
+    return UNKNOWN if share is None else f"{share:.0%}"
 
 
 def _fate(rank: Rank, recorded: bool) -> str:
@@ -151,6 +159,8 @@ def _ranks(summary: Summary, width: int) -> list[Row]:
         ),
         Column("Samples/s", lambda rank: rate(rank.samples_per_s), spare=4),
     ]
+    if summary.timing:
+        columns.append(Column("Data wait", lambda rank: _percent(rank.data_wait_share), spare=1))
     if summary.start is not None:
         columns.insert(5, Column(GPU_MEMORY, lambda rank: mib(rank.peak_used_bytes)))
     least, most = extremes(rank.peak_allocated_bytes for rank in summary.ranks)
@@ -158,7 +168,15 @@ def _ranks(summary: Summary, width: int) -> list[Row]:
     totals = [] if most is None else [row(f"Tensors peak {span}.")]
     totals += [] if summary.samples_per_s is None else [row(f"{rate(summary.samples_per_s)} samples/s in all.")]
     heading = rule(plural(len(summary.ranks), "rank"), width, IN_MIB)
-    return [heading, *table(columns, summary.ranks, width), *flow(totals, width)]
+    return [heading, *table(columns, summary.ranks, width), *flow(totals, width), *_slow_rank(summary, width)]
+
+
+def _slow_rank(summary: Summary, width: int) -> list[Row]:
+    """With its own bar, since the rank that is shown in full may be another."""
+    if (slow := summary.slow_rank) is None:
+        return []
+    job = next(rank.job for rank in summary.last_ranks if rank.job.rank == slow.rank)
+    return [*slow_rank_rows(slow, width), BLANK, *step_pane(job, width, f"A recent step of rank {slow.rank}")]
 
 
 def _in_full(rank: Rank, width: int) -> list[Row]:
@@ -176,5 +194,6 @@ def _in_full(rank: Rank, width: int) -> list[Row]:
             rows += [BLANK, *breakdown_pane(device, width), *peak_pane(device, width)]
             if job.trail:
                 rows += [BLANK, *memory_pane(frame.processes[0], device, history, width, _GRAPH_HEIGHT)]
+    rows += [BLANK, *step] if (step := step_page(job, width)) else []
     rows += [*post_mortems(job, width, MOST_OOMS), *events_pane(job, width, MOST_EVENTS)]
     return [*rows, BLANK, *layer_map(job.models, width)] if job.models else rows

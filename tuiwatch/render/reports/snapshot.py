@@ -13,7 +13,7 @@ from tuiwatch.render.panes.gpus import gpu_table
 from tuiwatch.render.panes.machine import driver_facts, driver_notice, host_facts, load_facts, no_processes, notices
 from tuiwatch.render.panes.process_order import listed
 from tuiwatch.render.panes.processes import process_facts, process_layout
-from tuiwatch.render.panes.ranks import jobs_table
+from tuiwatch.render.panes.ranks import jobs_pane
 from tuiwatch.render.panes.users import users_pane
 from tuiwatch.render.primitives.text import BLANK, IN_MIB, Row, clean, flow, plain_text, row, rule, wrap
 from tuiwatch.units import date, ranges
@@ -32,7 +32,7 @@ def snapshot_text(frame: Frame, history: History | None = None, width: int = 80,
     if len(totals := user_totals(frame)) > 1 or any(total.processes > 1 for total in totals):
         rows += [BLANK, *users_pane(totals, width)]
     if jobs := distributed_jobs(alone(frame)):
-        rows += [BLANK, rule("Distributed jobs", width), *jobs_table(jobs, width)]
+        rows += [BLANK, *jobs_pane(jobs, width)]
     if found := findings(frame):
         rows += [BLANK, *findings_pane(found, width)]
     if said := notices(frame, width):

@@ -1,0 +1,53 @@
+import json
+
+import pytest
+
+from support.commands import tuiwatch
+from support.frames import NOW, frame, process
+from support.recordings import record
+from support.timings import timed_job
+from tuiwatch.analysis.runs.summary import Rank, Summary
+from tuiwatch.export.json import report_document
+from tuiwatch.render.reports.run import report_text
+
+RUNS = {
+    "base": timed_job((10, 30, 40, 12, 8)),
+    "starved": timed_job((110, 30, 40, 12, 8)),
+    "larger": timed_job((10, 60, 80, 12, 8), batch=64),
+}
+
+
+@pytest.fixture
+def run(tmp_path):
+    for name, job in RUNS.items():
+        record(tmp_path / name, [frame(processes=[process(job=job)], time=NOW + second) for second in range(3)])
+    return lambda *arguments: tuiwatch(*arguments, cwd=tmp_path)
+
+
+def test_a_recordings_report_has_the_split(run):
+    text = run("report", "starved").stdout
+    for part in ("waiting for data 55%", "samples/s 160.0", "110.0ms", "Step time over the run"):
+        assert part in text
+    document = json.loads(run("report", "starved", "--json").stdout)
+    assert document["data_wait_share"] == pytest.approx(0.55)
+    assert document["timing"] == document["ranks"][0]["timing"] and len(document["ranks"][0]["step_times"]) == 62
+
+
+def test_a_slower_step_fails_the_gate(run):
+    gate = run("compare", "base", "starved", "--markdown", "--fail-over", "5%")
+    assert gate.returncode == 1 and "Step, ms rose by 100.0%" in gate.stderr
+    assert "| CPU time in data, ms | 10.0 | 110.0 |" in gate.stdout
+    assert "| Waiting for data, % | 10 | 55 |" in gate.stdout and "GPU time" not in gate.stdout
+
+
+def test_a_larger_batch_may_take_longer_a_step(run):
+    assert run("compare", "base", "larger", "--fail-over", "5%").returncode == 0
+
+
+def test_a_report_names_the_rank_that_the_others_wait_for():
+    splits = enumerate([(2, 30, 148, 12, 8), (80, 30, 70, 12, 8)])
+    summary = Summary(tuple(Rank(timed_job(split, rank=n, pid=100 + n), "ended") for n, split in splits))
+    text = report_text(summary)
+    assert "The others wait for rank 1" in text and "A recent step of rank 1" in text and "data 40%" in text
+    document = report_document(summary)
+    assert (document["slow_rank"]["rank"], document["timing"]["data_wait_s"]) == (1, 0.08)
