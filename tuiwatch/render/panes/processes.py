@@ -133,7 +133,7 @@ def _ram_facts(memory: HostMemory) -> list[Row]:
     workers = f" with {plural(memory.workers, 'worker')}" if memory.workers else ""
     facts = [labelled("RAM", f"{bound}{size(memory.bytes)}{workers}")]
     if limit := memory.limit:
-        facts.append(labelled(clean(limit.kind), f"{size(limit.used_bytes)} of {size(limit.bytes)}"))
+        facts.append(labelled(f"{clean(limit.kind)} RAM", f"{size(limit.used_bytes)} of {size(limit.bytes)}"))
     return facts
 
 
