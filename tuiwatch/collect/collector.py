@@ -10,11 +10,13 @@ from tuiwatch import settings
 from tuiwatch.collect.counters.readers import OutsideReaders
 from tuiwatch.collect.host.load import HostReader
 from tuiwatch.collect.host.processes import Facts, ProcessTable
+from tuiwatch.collect.host.ram import RamReader
 from tuiwatch.collect.jobs import join
 from tuiwatch.collect.jobs.busy_gpus import BusyGpus
 from tuiwatch.collect.jobs.container_sockets import ContainerSockets
 from tuiwatch.collect.jobs.link import Hooked
 from tuiwatch.collect.jobs.namespaces import Claim, Resolution, Resolver, Uses
+from tuiwatch.collect.jobs.oom_kills import OomKills
 from tuiwatch.collect.jobs.sockets import HookSockets
 from tuiwatch.collect.notes import namespace_notes, notes
 from tuiwatch.collect.nvidia.device import GpuReading
@@ -46,6 +48,8 @@ class Collector:
         self._resolver = Resolver()
         self._unused_memory = UnusedMemory()
         self._busy = BusyGpus()
+        self._ram = RamReader(everyone=details)
+        self._oom_kills = OomKills()
         self._first = True
         self._rows: dict[int, Process] = {}
         self._sampling = threading.Lock()
@@ -70,6 +74,10 @@ class Collector:
         """Read this GPU's details from the next sample on, and no longer those of the last one."""
         self._shown = index
 
+    def show_process(self, pid: int | None) -> None:
+        """Read this process's RAM from the next sample on, even if it has no hook."""
+        self._ram.shown = pid
+
     def close(self) -> None:
         """Never waits for a hung call, whose daemon thread ends when the call does."""
         self._closed = True
@@ -79,6 +87,7 @@ class Collector:
         if self._outside:
             self._outside.close()
         self._unused_memory.close()
+        self._ram.close()
         self._hang_up()
 
     def _hang_up(self) -> None:
@@ -112,6 +121,7 @@ class Collector:
         }
         outside = self._outside.read(table, plain, gpus, deadline) if self._outside else {}
         processes = self._processes(resolution, hooked, table, indices, outside)
+        processes = self._ram.annotate(self._oom_kills.annotate(processes, table), host, deadline)
         said = (*notes(readings), *namespace_notes(resolution))
         return self._unused_memory.annotate(Frame(time.time(), host, driver, gpus, processes, said))
 
