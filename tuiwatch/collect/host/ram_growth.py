@@ -32,12 +32,12 @@ class RamReading(NamedTuple):
 
 
 def ram_growth(readings: Sequence[RamReading], limit_bytes: int) -> RamGrowth | None:
-    """Judged over the latest readings, and then over twice as many, and so on."""
+    """Judged over the latest readings, and then over about half as many again, and so on."""
     count = _FEWEST_READINGS
     while count <= len(readings):
         if growth := _over(readings, count, limit_bytes):
             return growth
-        count *= 2
+        count += count // (2 * _WINDOWS) * _WINDOWS
     return None
 
 
@@ -65,7 +65,12 @@ def _over(readings: Sequence[RamReading], count: int, limit_bytes: int) -> RamGr
 def _is_steady(floors: Sequence[RamReading]) -> bool:
     """It rose from each window to the next, and lately about as fast as at first."""
     rises = [later.held_bytes - earlier.held_bytes for earlier, later in pairwise(floors)]
-    return min(rises) >= sum(rises) / len(rises) / 3 and sum(rises[-2:]) >= 0.75 * sum(rises[:2])
+    return min(rises) >= sum(rises) / len(rises) / 3 and _rate(floors[-3:]) >= 0.75 * _rate(floors[:3])
+
+
+def _rate(floors: Sequence[RamReading]) -> float:
+    """Readings grow rarer as a job grows, so equal rises are not equal rates."""
+    return (floors[-1].held_bytes - floors[0].held_bytes) / (floors[-1].time - floors[0].time)
 
 
 def _highest_that_fell(readings: Sequence[RamReading], by_bytes: int) -> int:

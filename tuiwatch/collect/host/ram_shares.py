@@ -8,7 +8,7 @@ from tuiwatch.collect.host import procfs
 from tuiwatch.units import GIB
 
 # The kernel walks every page under a lock that the process needs for mmap and fork.
-_LARGEST_WALKED_BYTES = 32 * GIB
+_LARGEST_WALKED_BYTES = 16 * GIB
 
 
 class Share(NamedTuple):
