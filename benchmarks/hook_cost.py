@@ -16,7 +16,7 @@ import time
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 
 from gpusim import Machine
 from support.hardware import RealGpu
@@ -37,7 +37,8 @@ layers = [torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU()) for _ in
 model = (torch.nn.Sequential(*layers) if layers else torch.nn.Linear(64, 1, bias=False)).to(device)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
 batch = torch.ones(8, 64, device=device)
-kept = []
+loader = torch.utils.data.DataLoader(range(1 << 30), batch_size=None)
+batches, kept = iter(loader), []
 for _ in range(pools):
     with torch.cuda.use_mem_pool(pool := torch.cuda.MemPool()):
         kept.append((torch.empty(1024, device=device), pool))
@@ -49,6 +50,7 @@ threads = [int(each.parent.name) for each in names if each.read_text() == "tuiwa
 for line in sys.stdin:
     began = time.process_time() - hook_threads_s()
     for _ in range(int(line)):
+        next(batches)
         model(batch).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -71,11 +73,11 @@ print(imported - began, time.process_time() - imported)
 
 
 @contextmanager
-def loop(env, blocks, *, hooked, pools=0):
+def loop(env, blocks, *, hooked, pools=0, timing=False):
     """A training loop in a process of its own, as a function of the number of steps to take."""
     command = [sys.executable, "-c", LOOP, str(blocks), str(pools)]
     if hooked:
-        env = prepare(command, HookOptions(), env).environment
+        env = prepare(command, HookOptions(timing=timing), env).environment
     with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
 
         def take(steps):
@@ -109,12 +111,14 @@ def viewer():
         raise SystemExit("The hook reported no steps.")
 
 
-def step_cost(env, arguments, pools=0):
+def step_cost(env, arguments, pools=0, timing=False):
     """Two processes that run the same loop can differ for their whole lives, so several sets take part."""
     added, noise, bare_steps, thread_shares = [], [], [], []
     for _ in range(arguments.sets):
         with ExitStack() as stack:
-            order = [stack.enter_context(loop(env, 50, hooked=on, pools=pools)) for on in (False, False, True)]
+            order = [
+                stack.enter_context(loop(env, 50, hooked=on, pools=pools, timing=timing)) for on in (False, False, True)
+            ]
             (bare, control, hooked), rounds = order, []
             stack.enter_context(viewer())
             for take in order:
@@ -128,6 +132,10 @@ def step_cost(env, arguments, pools=0):
         added += [each[hooked]["loop_s"] - each[bare]["loop_s"] for each in rounds]
         noise += [each[control]["loop_s"] - each[bare]["loop_s"] for each in rounds]
         bare_steps += [each[bare]["loop_s"] for each in rounds]
+    if timing:
+        # Only a step in each second is timed, which a median would miss.
+        extra_s = fmean(sorted(added)[: -len(added) // 100]) - fmean(sorted(noise)[: -len(noise) // 100])
+        added = [max(median(added), extra_s)]
     added_s, noise_s, bare_s, thread_share = map(median, (added, noise, bare_steps, thread_shares))
     share = added_s / STEP_S + thread_share
     return share <= 0.01, (
@@ -179,6 +187,7 @@ def memory_cost(env, arguments):
 FIGURES = {
     "step": step_cost,
     "pools": partial(step_cost, pools=200),
+    "timing": partial(step_cost, timing=True),
     "import": import_cost,
     "start": start_cost,
     "memory": memory_cost,

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -6,6 +7,7 @@ from support.commands import tuiwatch
 from support.frames import NOW, frame, process
 from support.recordings import record
 from support.timings import timed_job
+from tuiwatch.analysis.runs.comparison import _throughput as throughput
 from tuiwatch.analysis.runs.summary import Rank, Summary
 from tuiwatch.export.json import report_document
 from tuiwatch.render.reports.run import report_text
@@ -38,6 +40,13 @@ def test_a_slower_step_fails_the_gate(run):
     assert gate.returncode == 1 and "Step, ms rose by 100.0%" in gate.stderr
     assert "| CPU time in data, ms | 10.0 | 110.0 |" in gate.stdout
     assert "| Waiting for data, % | 10 | 55 |" in gate.stdout and "GPU time" not in gate.stdout
+
+
+def test_a_throughput_that_the_job_prints_comes_before_the_loader_s():
+    job = RUNS["base"]
+    guessed = replace(job, pace=replace(job.pace, samples_from_loader=True))
+    runs = [Summary((Rank(each, "ended"),), {"samples/s": 7.0}) for each in (job, guessed)]
+    assert list(map(throughput, runs)) == [job.pace.samples_per_s, 7.0]
 
 
 def test_a_larger_batch_may_take_longer_a_step(run):

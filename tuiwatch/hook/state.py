@@ -191,4 +191,5 @@ def _with_samples(pace: Pace | None, timing: Timing | None) -> Pace | None:
     """From the loader's batch size, where the job gives no count of its own."""
     if not (pace and pace.step_s and timing and timing.samples_per_s) or pace.samples_per_s:
         return pace
-    return replace(pace, samples_per_s=float(f"{timing.samples_per_s * timing.step_s / pace.step_s:.4g}"))
+    per_s = float(f"{timing.samples_per_s * timing.step_s / pace.step_s:.4g}")
+    return replace(pace, samples_per_s=per_s, samples_from_loader=True)

@@ -193,6 +193,8 @@ class Pace:
     step_s: float | None = None
     samples_per_s: float | None = None
     tokens_per_s: float | None = None
+    samples_from_loader: bool = False
+    """The job gave no count, so its loader's batch size stands for one."""
 
 
 @dataclass(frozen=True, slots=True)

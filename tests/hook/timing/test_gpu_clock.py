@@ -43,6 +43,16 @@ def test_the_gpu_s_time_lands_in_the_stage_that_caused_it(start):
     assert sum(each.gpu_s for each in stages.values()) == pytest.approx(timing.step_s, rel=0.3)
 
 
+def test_the_clock_gives_times_that_fit_in_the_step(gpu, script):
+    job = script(
+        JOB + "train(400); pause()", gpu.env(cuda=True), launcher=(TUIWATCH, "run", "--timing"), arguments=["0"]
+    )
+    job.next()
+    state = job.job(lambda state: state.step == 400 and state.timing)
+    assert (state.notes, state.timing.gpu_device) == ((), "cuda:0")
+    assert all(0 < stage.gpu_s < 1 for stage in state.timing.stages if stage.name != "data")
+
+
 def test_no_event_is_made_unless_it_is_asked_for(start):
     job = start("train(10); pause(); tuiwatch.watch(timing=True); train(10); pause()")
     job.next()

@@ -37,7 +37,10 @@ class Figure:
 def throughput(run: Summary) -> float | None:
     """A job without the hook may have printed its own."""
     printed = (value for name, value in run.metrics.items() if _THROUGHPUT.fullmatch(name))
-    return run.samples_per_s if run.samples_per_s is not None else next(printed, None)
+    is_counted = any(
+        (pace := rank.job.pace) and pace.samples_per_s and not pace.samples_from_loader for rank in run.ranks
+    )
+    return run.samples_per_s if is_counted else next(printed, run.samples_per_s)
 
 
 def compare_runs(runs: Sequence[Summary]) -> list[Figure]:

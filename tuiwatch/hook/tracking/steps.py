@@ -79,7 +79,8 @@ class StepCounter:
             return Pace(self._first_step_time)
         samples, tokens = (last.samples - start.samples) / seconds, (last.tokens - start.tokens) / seconds
         rates = (float(f"{rate:.4g}") or None for rate in (seconds / (last.step - start.step), samples, tokens))
-        return Pace(self._first_step_time, *rates)
+        step_s, samples_per_s, tokens_per_s = rates
+        return Pace(self._first_step_time, step_s, samples_per_s, tokens_per_s)
 
     def stall(self) -> Stall | None:
         """Any pause that the job has come back from, such as for a checkpoint, is ordinary from then on."""
