@@ -16,11 +16,12 @@ import time
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from statistics import fmean, median
+from statistics import median
 
 from gpusim import Machine
 from support.hardware import RealGpu
 from tuiwatch.collect.jobs.sockets import HookSockets
+from tuiwatch.hook.tracking.timing.gpu_clock import _PERIOD_S as TIMING_PERIOD_S
 from tuiwatch.launch.command import HookOptions, prepare
 
 STEP_S = 0.020
@@ -42,6 +43,8 @@ batches, kept = iter(loader), []
 for _ in range(pools):
     with torch.cuda.use_mem_pool(pool := torch.cuda.MemPool()):
         kept.append((torch.empty(1024, device=device), pool))
+if clock := os.environ.get("TUIWATCH_TIMING") and sys.modules["tuiwatch.hook.tracking.timing.gpu_clock"]:
+    clock._FIRST_PERIOD_S = clock._PERIOD_S = 0
 def hook_threads_s():
     return sum(time.clock_gettime(~thread << 3 | 6) for thread in threads)  # Linux's CPU clock of each
 time.sleep(0.2)
@@ -132,11 +135,11 @@ def step_cost(env, arguments, pools=0, timing=False):
         added += [each[hooked]["loop_s"] - each[bare]["loop_s"] for each in rounds]
         noise += [each[control]["loop_s"] - each[bare]["loop_s"] for each in rounds]
         bare_steps += [each[bare]["loop_s"] for each in rounds]
-    if timing:
-        # Only a step in each second is timed, which a median would miss.
-        extra_s = fmean(sorted(added)[: -len(added) // 100]) - fmean(sorted(noise)[: -len(noise) // 100])
-        added = [max(median(added), extra_s)]
     added_s, noise_s, bare_s, thread_share = map(median, (added, noise, bare_steps, thread_shares))
+    if timing:
+        # Every second step was timed here, so that a median sees it.
+        share = 2 * added_s / TIMING_PERIOD_S
+        return share <= 0.001, f"{share:.2%} more at most: a step on the GPU's clock takes up to {2e3 * added_s:.2f} ms"
     share = added_s / STEP_S + thread_share
     return share <= 0.01, (
         f"{share:.2%} of a 20 ms step of 151 module calls, with {pools} private pools (target 1%): "

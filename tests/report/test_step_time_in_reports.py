@@ -7,7 +7,7 @@ from support.commands import tuiwatch
 from support.frames import NOW, frame, process
 from support.recordings import record
 from support.timings import timed_job
-from tuiwatch.analysis.runs.comparison import _throughput as throughput
+from tuiwatch.analysis.runs.comparison import throughput
 from tuiwatch.analysis.runs.summary import Rank, Summary
 from tuiwatch.export.json import report_document
 from tuiwatch.render.reports.run import report_text

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from tuiwatch.hook import internals
 
 _MOST_LOADERS = 32
+# A quicker loader is not worth the two system calls that tell whether it works or is blocked.
+_SLOW_S = 0.0005
 
 
 class LoaderFacts(NamedTuple):
@@ -30,45 +32,37 @@ class DataWaits:
         """By the id of the iterator."""
         self.on_change: Callable[[], object] | None = None
         self._began = self._began_cpu_s = 0.0
-        self._asking = 0
+        self._is_asking = self._was_slow = False
 
-    def asks(self, iterator: object) -> LoaderFacts:
-        """A DataLoader's iterator is asked for a batch."""
-        loader, is_first = self._loaders.get(id(iterator)), internals.is_first_batch(iterator)
-        if is_first or loader is None:
-            if len(self._loaders) >= _MOST_LOADERS:
-                self._loaders.clear()
-            loader = self._loaders[id(iterator)] = LoaderFacts(*internals.workers_and_batch_size(iterator))
-            self.epochs += is_first and not self._asking
-        self._asking += 1
-        self.begin(loads_here=not loader.worker_pids)
-        return loader
-
-    def is_given(self, loader: LoaderFacts | None, stage: str | None) -> None:
-        """None at the end of an epoch, where the time goes to stopping the workers."""
-        self._asking -= 1
-        if not self._asking:
-            self.loader, self.epochs = loader or self.loader, self.epochs + (loader is None)
-            self.samples += (loader and loader.batch_size) or 0
-        self.end(stage)
-
-    def begin(self, *, loads_here: bool = False) -> None:
+    def begin(self, iterator: object = None) -> LoaderFacts | None:
+        """With the iterator of a DataLoader, or none for a `data` stage. Returns what `end` is to be given."""
+        loader = None
+        if iterator is not None and not self._is_asking:
+            loader, self._is_asking = self._loaders.get(id(iterator)), True
+            if (is_first := internals.is_first_batch(iterator)) or loader is None:
+                self._loaders = self._loaders if len(self._loaders) < _MOST_LOADERS else {}
+                loader = self._loaders[id(iterator)] = LoaderFacts(*internals.workers_and_batch_size(iterator))
+                self.epochs += is_first
+            if self._was_slow and not loader.worker_pids:
+                self._began_cpu_s = thread_time()
         if not self.depth:
             if self.on_change:
                 self.on_change()
             self._began = monotonic()
-        if loads_here and not self._began_cpu_s:
-            self._began_cpu_s = thread_time()
         self.depth += 1
+        return loader
 
-    def end(self, stage: str | None) -> None:
+    def end(self, stage: str | None, loader: LoaderFacts | None = None) -> None:
+        if loader:
+            self.loader, self._is_asking = loader, False
+            self.samples += loader.batch_size or 0
         if self.depth == 1:
             seconds = monotonic() - self._began
-            self.seconds += seconds
+            self.seconds, self._was_slow = self.seconds + seconds, seconds > _SLOW_S
             if stage:
                 self.within[stage] = self.within.get(stage, 0.0) + seconds
             if self._began_cpu_s:
                 self.cpu_s, self._began_cpu_s = self.cpu_s + thread_time() - self._began_cpu_s, 0.0
             if self.on_change:
                 self.on_change()
-        self.depth = max(0, self.depth - 1)
+        self.depth -= self.depth > 0

@@ -31,7 +31,7 @@ def install(torch: Any, local: ThreadLocal, tell: Callable[..., object]) -> None
     """`tell` is given a method of Detector and its arguments. It must never raise."""
     compiling, tell = internals.compiling_test(torch), internals.never_compiled(torch, tell)
     graph_task, repeats = internals.graph_task_getter(torch), internals.never_compiled(torch, RepeatedSteps.repeats)
-    asks_for_batch, has_batch = (internals.never_compiled(torch, each) for each in (DataWaits.asks, DataWaits.is_given))
+    wait_begins, wait_ends = (internals.never_compiled(torch, each) for each in (DataWaits.begin, DataWaits.end))
 
     def wrap_call(original: Any) -> Any:
         is_dispatcher = internals.only_dispatches(original)
@@ -106,14 +106,14 @@ def install(torch: Any, local: ThreadLocal, tell: Callable[..., object]) -> None
             if compiling():
                 return original(self)
             thread = local.thread
-            loader = asks_for_batch(thread.waits, self)
+            loader = wait_begins(thread.waits, self)
             try:
                 return original(self)
             except StopIteration:
-                loader = None
+                thread.waits.epochs += loader is not None  # this time goes to stopping the workers
                 raise
             finally:
-                has_batch(thread.waits, loader, thread.running and thread.running.detected)
+                wait_ends(thread.waits, thread.running and thread.running.detected, loader)
 
         internals.skip_frame(torch, next_batch)
         return next_batch

@@ -13,7 +13,7 @@ from tuiwatch.hook.tracking.stages import Stages
 from tuiwatch.model.timing import DATA, OTHER
 
 _SAMPLES = 9
-_FIRST_PERIOD_S, _PERIOD_S = 0.1, 1.0
+_FIRST_PERIOD_S, _PERIOD_S = 0.1, 2.0
 # A plain step takes eight, and each batch that it accumulates five more.
 _MOST_EVENTS = 512
 
@@ -28,7 +28,8 @@ class GpuClock:
         """Of the stretch that each recorded event ends."""
         self._thread: JobThread | None = None
         """The one whose step is being timed."""
-        self._due = 0.0
+        self._next_at = self.due = 0.0
+        """Until `due`, it need not be told of steps."""
         self._samples: deque[dict[str, float]] = deque(maxlen=_SAMPLES)
         self.index: int | None = None
         self.note: str | None = None
@@ -43,7 +44,7 @@ class GpuClock:
         if self._thread is thread:
             self._mark()
             self._stop(keep=counts)
-        elif now >= self._due and not self.note:
+        elif now >= self._next_at and not self.note:
             with self._stages.allocator.lock:
                 self._stop(keep=self._thread is None)  # a thread that steps no more would hold the clock for good
                 self._with_cuda(self._begin, thread, now)
@@ -51,7 +52,7 @@ class GpuClock:
     def _begin(self, thread: JobThread, now: float) -> None:
         if not self._collect() or not self._has_device():
             return
-        self._due = now + (_PERIOD_S if len(self._samples) == _SAMPLES else _FIRST_PERIOD_S)
+        self.due, self._next_at = 0.0, now + (_PERIOD_S if len(self._samples) == _SAMPLES else _FIRST_PERIOD_S)
         self._thread, self._stages.allocator.shortcut = thread, None
         self._stages.on_switch = lambda task: self._mark() if task.thread is thread else None
         thread.waits.on_change = lambda: self._guarded(self._mark)
@@ -115,4 +116,5 @@ class GpuClock:
         if self._thread:
             self._thread.waits.on_change = None
         self._thread = self._stages.on_switch = None
+        self.due = self._next_at
         self._names = self._names if keep else []

@@ -16,6 +16,7 @@ _MOST_BLOCKS = 40
 _MOST_POINTS = 64
 # After so many in a row, steps with an evaluation or a new epoch in them are how this job steps.
 _ODD_STEPS = 4
+_CAREFUL_BLOCKS = 4
 
 
 class Totals(NamedTuple):
@@ -51,6 +52,8 @@ class StepTimer:
         """Of the open block, moved on by the steps that were left out of it."""
         self._steps = self._epochs = self._odd_steps = 0
         self._is_plain = True
+        self._signs: object = None
+        self._due, self._careful_until, self._is_behind = 0.0, 0, False
         self._points: list[tuple[int, int, float]] = []
         self._blocks_a_point, self._blocks_in_point = 1, 0
         self.blocks: deque[Block] = deque(maxlen=_MOST_BLOCKS)
@@ -60,7 +63,19 @@ class StepTimer:
 
     def step_ends(self, thread: JobThread, step: int, now: float, samples: float = 0) -> None:
         """`samples` is the running total that the job gives, if it does."""
-        waits, last = thread.waits, self._last
+        waits, evaluations, clock = thread.waits, self._stages.records.get("eval"), self.gpu_clock
+        signs = thread, waits.epochs, evaluations and evaluations.seconds
+        # Most steps are only counted, as reading the totals costs ten times as much.
+        if now < self._due and signs == self._signs:
+            self._steps, self._is_behind, counts = self._steps + 1, True, True
+        else:
+            self._signs, counts = signs, self._read(thread, step, now, samples)
+        if clock and now >= clock.due:
+            clock.step_ends(thread, now, counts=counts)
+
+    def _read(self, thread: JobThread, step: int, now: float, samples: float) -> bool:
+        """Whether this step counts."""
+        waits, last, was_behind = thread.waits, self._last, self._is_behind
         self._last = totals = (now, waits.seconds, waits.cpu_s, samples or waits.samples, *self._in_stages(thread, now))
         is_odd = waits.epochs != self._epochs or totals[_EVAL] - last[_EVAL] > 1e-6
         self._epochs, self._odd_steps = waits.epochs, self._odd_steps + 1 if is_odd else 0
@@ -70,12 +85,15 @@ class StepTimer:
             self._is_plain = self._is_plain and not is_odd
             if now - self._start[0] >= _SHORTEST_BLOCK_S:
                 self._close(step)
-        elif thread is self._thread and step > 1:
+        elif thread is self._thread and step > 1 and not was_behind:
             self._start = tuple(map(add, self._start, map(sub, totals, last)))
         else:
             self._thread, self._start, self._steps = thread, totals, 0
-        if self.gpu_clock:
-            self.gpu_clock.step_ends(thread, now, counts=counts)
+        # Where odd steps are common, each is taken out of its block. A rare one costs the steps before it.
+        self._careful_until = self._careful_until if counts and not is_odd else self.closed + _CAREFUL_BLOCKS
+        self._due = self._start[0] + _SHORTEST_BLOCK_S if self.closed >= self._careful_until else 0.0
+        self._is_behind = False
+        return counts
 
     def open_block(self) -> Block | None:
         steps, totals = self._steps, Totals(*map(sub, self._last, self._start))

@@ -43,13 +43,13 @@ class TypicalStep:
             StageTime(name, _short(seconds / steps), _short(on_gpu.get(name, 0.0)) if on_gpu else None)
             for name, seconds in parts.items()
         )
-        facts, own_busy_cores = self._timer.loader, totals.data_cpu_s / totals.data_s if totals.data_s else None
+        facts, own_busy_cores = self._timer.loader, totals.data_cpu_s and totals.data_cpu_s / totals.data_s
         return Timing(
             _short(totals.seconds / steps),
             _short(totals.data_s / steps),
             stages if is_one_threads else (),
             _short(totals.samples / totals.seconds) or None,
-            facts and self._loader.describe(facts, own_busy_cores),
+            facts and self._loader.describe(facts, own_busy_cores or None),
             f"cuda:{clock.index}" if clock and on_gpu else None,
             _starved_steps(blocks, groups),
         )
