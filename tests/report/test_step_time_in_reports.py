@@ -7,7 +7,7 @@ from support.commands import tuiwatch
 from support.frames import NOW, frame, process
 from support.recordings import record
 from support.timings import timed_job
-from tuiwatch.analysis.runs.comparison import throughput
+from tuiwatch.analysis.runs.comparison import compare_runs, regressions, throughput
 from tuiwatch.analysis.runs.summary import Rank, Summary
 from tuiwatch.export.json import report_document
 from tuiwatch.render.reports.run import report_text
@@ -47,6 +47,12 @@ def test_a_throughput_that_the_job_prints_comes_before_the_loader_s():
     guessed = replace(job, pace=replace(job.pace, samples_from_loader=True))
     runs = [Summary((Rank(each, "ended"),), {"samples/s": 7.0}) for each in (job, guessed)]
     assert list(map(throughput, runs)) == [job.pace.samples_per_s, 7.0]
+
+
+def test_a_loader_s_batch_size_does_not_excuse_a_slower_step():
+    jobs = (replace(job, pace=replace(job.pace, samples_from_loader=True)) for job in (RUNS["base"], RUNS["larger"]))
+    figures = compare_runs([Summary((Rank(job, "ended"),)) for job in jobs])
+    assert ["Step, ms" in text for text in regressions(figures, ["a", "b"], 5)] == [True]
 
 
 def test_a_larger_batch_may_take_longer_a_step(run):

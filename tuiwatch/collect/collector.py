@@ -48,6 +48,7 @@ class Collector:
         self._resolver = Resolver()
         self._unused_memory = UnusedMemory()
         self._busy = BusyGpus()
+        self._utilization: dict[int, int | None] = {}
         self._ram = RamReader(everyone=details)
         self._oom_kills = OomKills()
         self._first = True
@@ -105,7 +106,8 @@ class Collector:
         hooked = self._hooks.read(began + timeout_s * _HOOKS_SHARE)
         host = self._host.read()
         gpus = tuple(_with_host_memory(reading.gpu, host) for reading in readings)
-        self._busy.add(gpus)
+        self._busy.keep_only(hooked)
+        self._utilization = {gpu.index: gpu.utilization_percent for gpu in gpus if gpu.state == "ok"}
         uses, deadline = _uses_by_pid(readings), began + timeout_s
         table = self._facts(uses, hooked, deadline)
         views = {facts.view: pid for pid, facts in table.items() if facts.view and facts.rss_bytes and pid in uses}
@@ -163,7 +165,9 @@ class Collector:
         row = replace(row, job=placed, hook_error=hook.error, rank=rank, group=job.group or row.group)
         if job.ending:
             return row
-        return replace(row, cpu_limit=facts.cpu_limit, gpu_busy_percent=self._busy.percent(row.gpu_indices))
+        percents = (self._utilization.get(index) for index in row.gpu_indices)
+        busiest = max((each for each in percents if each is not None), default=None)
+        return replace(row, cpu_limit=facts.cpu_limit, gpu_busy_percent=self._busy.percent(row.pid, job, busiest))
 
     def _row(self, facts: Facts, uses: tuple[GpuUse, ...], foreign: bool, outside: OutsideCounters | None) -> Process:
         """The earlier row itself if nothing has changed, which saves building it and lets drawing skip it."""

@@ -107,7 +107,7 @@ def _timing(timing: Timing) -> Document:
     return {
         **fields(timing, "step_s data_wait_s"),
         "stages": [fields(stage, "name cpu_s gpu_s") for stage in timing.stages],
-        **fields(timing, "samples_per_s gpu_device"),
+        **fields(timing, "samples_per_s gpu_device epoch_start_share"),
         "loader": timing.loader and fields(timing.loader, "workers batch_size cores busy_cores"),
     }
 

@@ -27,7 +27,8 @@ class DataWaits:
         """The part that fell in each open stage, such as between two forward calls."""
         self.samples = self.epochs = 0
         self.loader: LoaderFacts | None = None
-        """The last to give a batch."""
+        self.counted: LoaderFacts | None = None
+        """The first to give a batch in this step. Another, as of labels, adds no samples."""
         self._loaders: dict[int, LoaderFacts] = {}
         """By the id of the iterator."""
         self.on_change: Callable[[], object] | None = None
@@ -52,10 +53,17 @@ class DataWaits:
         self.depth += 1
         return loader
 
-    def end(self, stage: str | None, loader: LoaderFacts | None = None) -> None:
+    def ran_out(self, loader: LoaderFacts | None) -> None:
+        """No batch came, and the time went to stopping the workers."""
         if loader:
-            self.loader, self._is_asking = loader, False
-            self.samples += loader.batch_size or 0
+            self.epochs, self._is_asking = self.epochs + 1, False
+            self.counted = None if loader is self.counted else self.counted
+
+    def end(self, stage: str | None, loader: LoaderFacts | None = None) -> None:
+        if loader and self._is_asking:
+            self._is_asking, self.counted = False, self.counted or loader
+            if loader is self.counted:
+                self.loader, self.samples = loader, self.samples + (loader.batch_size or 0)
         if self.depth == 1:
             seconds = monotonic() - self._began
             self.seconds, self._was_slow = self.seconds + seconds, seconds > _SLOW_S

@@ -129,9 +129,21 @@ def wrap_backward(torch: Any, wrap: Callable[[Any], Any]) -> None:
 
 
 def wrap_next_batch(torch: Any, wrap: Callable[[Any], Any]) -> None:
-    """accelerate's, Lightning's and torchdata's loaders all end in this."""
-    iterator = torch.utils.data.dataloader._BaseDataLoaderIter
-    iterator.__next__ = wrap(iterator.__next__)
+    """accelerate's, Lightning's and torchdata's loaders all end in this. `__next__` warns at its caller's line."""
+    base = torch.utils.data.dataloader._BaseDataLoaderIter
+
+    def patch(kind: Any) -> None:
+        if "_next_data" in vars(kind):
+            kind._next_data = wrap(kind._next_data)
+        for each in kind.__subclasses__():
+            patch(each)
+
+    def subclassed(kind: Any, /, **options: Any) -> None:
+        super(base, kind).__init_subclass__(**options)
+        patch(kind)
+
+    patch(base)
+    base.__init_subclass__ = classmethod(subclassed)
 
 
 def is_first_batch(iterator: Any) -> bool:

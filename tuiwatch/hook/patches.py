@@ -110,7 +110,7 @@ def install(torch: Any, local: ThreadLocal, tell: Callable[..., object]) -> None
             try:
                 return original(self)
             except StopIteration:
-                thread.waits.epochs += loader is not None  # this time goes to stopping the workers
+                thread.waits.ran_out(loader)
                 raise
             finally:
                 wait_ends(thread.waits, thread.running and thread.running.detected, loader)

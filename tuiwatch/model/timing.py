@@ -42,6 +42,8 @@ class Timing:
     """The one whose clock was read."""
     starved_steps: int = 0
     """If waiting for data has steadily taken a large share: over how many steps. Otherwise 0."""
+    epoch_start_share: float = 0.0
+    """Of the whole run: the time between epochs, without evaluation."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -168,7 +168,9 @@ def test_the_page_cache_in_a_grace_systems_gpu_is_free_memory(machine, monkeypat
     monkeypatch.setattr("tuiwatch.collect.host.procfs.in_host_namespace", lambda unknown: True)
     node, leftovers = machine(), UnusedMemory()
     node.set("gpu", "count", 1), node.set("gpu", "name", name), node.set("gpu", "unlisted_mib", 60000)
-    assert (tuiwatch("pick", env=node.env()).returncode == 0) == is_cache
+    # A worker that another test's job has just left behind would be taken for the owner.
+    monkeypatch.setattr("tuiwatch.collect.unused_memory._survivors", lambda *_: ())
+    eventually(lambda: (tuiwatch("pick", env=node.env()).returncode == 0) == is_cache)
     last = leftovers.annotate(frame([gpu(name=name, memory_used_bytes=60000 * MIB, utilization_percent=0)]))
     assert [each.kind for each in findings(last)] == ["orphaned-memory"] * (not is_cache)
     busy = leftovers.annotate(frame([gpu(name=name, memory_used_bytes=60000 * MIB, utilization_percent=90)]))

@@ -23,4 +23,19 @@ for workers in (0, 1, 0, 1):
             train(model, batch.cuda(), 1, optimizer)
     except KeyError as error:
         errors.append("the data set's own" in str(error))
+
+
+class Longer(IterableDataset):
+    def __repr__(self):
+        return "longer"
+
+    def __len__(self):
+        return 0
+
+    def __iter__(self):
+        yield 1
+
+
+len(loader := DataLoader(Longer()))
+next(iter(loader))  # torch warns at this line
 show(errors=errors, memory=memory(), random=torch.rand(1).item())

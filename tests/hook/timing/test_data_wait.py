@@ -1,6 +1,7 @@
-"""Each job times itself too, so that a busy machine moves both figures alike."""
+"""Each job times its own runs of ten steps, so that a busy machine moves both figures alike."""
 
 import json
+from dataclasses import asdict
 
 import pytest
 
@@ -36,7 +37,9 @@ def train(loader, steps=None):
         optimizer.zero_grad()
         steps_s.append(time.monotonic() - last)
         last = time.monotonic()
-    return sum(waits_s[8:]) / sum(steps_s[8:] or [1])
+    return shares(waits_s, steps_s)
+def shares(waits_s, steps_s):
+    return [sum(waits_s[n : n + 10]) / sum(steps_s[n : n + 10]) for n in range(8, len(steps_s) - 9, 2)]
 """
 
 
@@ -62,7 +65,7 @@ def test_the_share_of_a_slow_data_set_is_told_with_advice(gpu, start, workers, b
     job = start(f"pause(share=train(DataLoader(Slow({batch_s}), 4, num_workers={workers}), 70))")
     own = job.next()["share"]
     timing, [finding] = seen(gpu, job, 70)
-    assert share(timing) == pytest.approx(own, abs=0.05)
+    assert min(own) - 0.03 <= share(timing) <= max(own) + 0.03
     assert [stage["name"] for stage in timing["stages"]] == ["data", "forward", "backward", "optimizer", "other"]
     assert sum(stage["cpu_s"] for stage in timing["stages"]) == pytest.approx(timing["step_s"], rel=0.01)
     assert {stage["gpu_s"] for stage in timing["stages"]} == {None}
@@ -94,12 +97,12 @@ class EveryBatch(Slow):
     def __getitems__(self, indices):
         return [self[index] for index in range(4)]
 Timed(model, options, train_dataset=EveryBatch({batch_s}, 1000)).train()
-times = Timed.times[9:]
-pause(share=sum(wait_s for _, wait_s in times[:-1]) / (times[-1][0] - times[0][0]))
+began, waits_s = zip(*Timed.times)
+pause(share=shares(waits_s, [later - first for first, later in itertools.pairwise(began)]))
 """)
     own = job.next()["share"]
     timing, findings = seen(gpu, job, 50)
-    assert share(timing) == pytest.approx(own, abs=0.05)
+    assert min(own) - 0.03 <= share(timing) <= max(own) + 0.03
     assert timing["loader"]["batch_size"] == 4
     assert len(findings) == 1
 
@@ -144,7 +147,7 @@ pause(share=train(batches(), 60))
     job.next()
     assert seen(gpu, job, 20)[0]["data_wait_s"] == 0
     own = job.next()["share"]
-    assert share(seen(gpu, job, 80)[0]) == pytest.approx(own, abs=0.05)
+    assert min(own) - 0.03 <= share(seen(gpu, job, 80)[0]) <= max(own) + 0.03
 
 
 def test_a_transform_that_is_a_module_is_a_part_of_the_wait(gpu, start):
@@ -155,8 +158,42 @@ pause(share=train(DataLoader(Slow(0.03, wait=Transform()), 4), 30))
 """)
     own = job.next()["share"]
     timing = seen(gpu, job, 30)[0]
-    assert share(timing) == pytest.approx(own, abs=0.05)
+    assert min(own) - 0.03 <= share(timing) <= max(own) + 0.03
     assert timing["stages"][1]["cpu_s"] >= 0.02
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        """
+for batch in itertools.islice(DataLoader(Slow(0.03), 4), 60):
+    with torch.no_grad():
+        model(batch["x"].cuda())
+    tuiwatch.step()
+""",
+        "model.sleep_s = 0.01; train(DataLoader(Slow(lambda batch: 0.6 * (batch % 40 == 39)), 4), 250)",
+    ],
+    ids=["inference", "bursts"],
+)
+def test_other_ways_to_starve(start, source):
+    job = start(f"{source}\npause()")
+    job.next()
+    assert share(asdict(job.job(lambda state: state.timing and state.timing.starved_steps).timing)) > 0.3
+
+
+def test_only_batches_of_the_first_loader_are_samples_and_slow_epoch_starts_are_told(start):
+    job = start("""
+def paired(length):
+    return (first for first, _ in zip(*(DataLoader(Slow(0, length), 4) for _ in "ab")))
+for _ in range(5):
+    time.sleep(0.3)
+    train(paired(40))
+""")
+    job.finish()
+    [rank] = json.loads(tuiwatch("report", "--json").stdout)["ranks"]
+    assert rank["timing"]["samples_per_s"] * rank["timing"]["step_s"] == pytest.approx(4, rel=0.01)
+    assert rank["timing"]["epoch_start_share"] > 0.2
+    assert "gone to the time between epochs" in tuiwatch("report").stdout
 
 
 HEALTHY = {

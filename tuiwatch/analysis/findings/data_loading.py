@@ -26,7 +26,7 @@ def data_starved(frame: Frame) -> Iterator[Finding]:
         message = f"{timing.data_wait_s / timing.step_s:.0%} of each step goes to waiting for data "
         message += f"({duration(timing.data_wait_s)} of {duration(timing.step_s)})"
         message += f", and the GPU is busy {busy_percent}% of the time" if job.devices else ""
-        advice = _advice(timing.loader, process.cpu_limit, frame.host.cpu_percent)
+        advice = loader_advice(timing.loader, process.cpu_limit, frame.host.cpu_percent)
         yield Finding("data-starved", process.pid, tuple(process.gpu_indices), f"{message}.", advice)
 
 
@@ -38,7 +38,7 @@ def _gpu_busy_percent(process: Process, timing: Timing) -> int | None:
     return by_clock if by_driver is None or (by_clock or 0) >= _BUSY_PERCENT else by_driver
 
 
-def _advice(loader: Loader | None, cpu_limit: float | None, machine_percent: float | None) -> str:
+def loader_advice(loader: Loader | None, cpu_limit: float | None = None, machine_percent: float | None = None) -> str:
     if loader is None:
         return "Load the next batches in other processes or threads while the model runs, as a DataLoader's workers do."
     cores = max(1, int(min(loader.cores or 1, cpu_limit or loader.cores or 1)))
@@ -61,4 +61,4 @@ def _advice(loader: Loader | None, cpu_limit: float | None, machine_percent: flo
         return f"Get more cores, or {_LESS_WORK}. {these} stay busy on {taken}, so more would not help."
     if (machine_percent or 0) >= _FULL_MACHINE_PERCENT:
         return f"Free some cores, or {_LESS_WORK}. {these} get only {taken}, as the machine's are all busy."
-    return f"Raise num_workers, or {_STORAGE}. {these} use only {taken}: they are blocked, as on a disk or network."
+    return f"Raise num_workers, or {_STORAGE}. {these} use little CPU: they are blocked, as on a disk or network."

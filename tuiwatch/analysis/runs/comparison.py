@@ -35,12 +35,16 @@ class Figure:
 
 
 def throughput(run: Summary) -> float | None:
-    """A job without the hook may have printed its own."""
-    printed = (value for name, value in run.metrics.items() if _THROUGHPUT.fullmatch(name))
-    is_counted = any(
-        (pace := rank.job.pace) and pace.samples_per_s and not pace.samples_from_loader for rank in run.ranks
-    )
-    return run.samples_per_s if is_counted else next(printed, run.samples_per_s)
+    """What the job has counted or printed comes before its loader's batch size."""
+    told = _told_throughput(run)
+    return run.samples_per_s if told is None else told
+
+
+def _told_throughput(run: Summary) -> float | None:
+    paces = (rank.job.pace for rank in run.ranks)
+    if any(pace and pace.samples_per_s and not pace.samples_from_loader for pace in paces):
+        return run.samples_per_s
+    return next((value for name, value in run.metrics.items() if _THROUGHPUT.fullmatch(name)), None)
 
 
 def compare_runs(runs: Sequence[Summary]) -> list[Figure]:
@@ -53,7 +57,8 @@ def compare_runs(runs: Sequence[Summary]) -> list[Figure]:
         return Figure(name, most, 0, "higher", least)
 
     rates = each(throughput)
-    gates_step = rates[0] is None or _have_one_batch(runs)
+    gates_rate = _told_throughput(runs[0]) is not None
+    gates_step = not gates_rate or _have_one_batch(runs)
     stages = dict.fromkeys(name for run in runs for name in run.stage_peaks)
     metrics = dict.fromkeys(name for run in runs for name in run.metrics if not _THROUGHPUT.fullmatch(name))
     figures = [
@@ -62,7 +67,7 @@ def compare_runs(runs: Sequence[Summary]) -> list[Figure]:
         over_ranks("Peak MiB over ranks", "peak_used_bytes"),
         over_ranks("Peak tensors, MiB", "peak_allocated_bytes"),
         *(Figure(f"Peak in {name}, MiB", tuple(_mib(run.stage_peaks.get(name)) for run in runs), 0) for name in stages),
-        Figure("Samples/s", rates, 2, "lower"),
+        Figure("Samples/s", rates, 2, "lower" if gates_rate else None),
         Figure("Step, ms", each(lambda run: _ms(run.step_s)), 1, "higher" if gates_step else None),
         *_step_split(runs, "CPU"),
         *_step_split(runs, "GPU"),

@@ -1,9 +1,10 @@
 """Where a step's time goes: as a bar, as a table, and over the run."""
 
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import median
 
+from tuiwatch.analysis.findings.data_loading import loader_advice
 from tuiwatch.analysis.step_time import Clock, has_gpu_times, split
 from tuiwatch.model.job import Job
 from tuiwatch.model.timing import DATA, OTHER, StageTime, StepTime, Timing
@@ -36,6 +37,7 @@ _MARKS = {
 _OTHER_MARK = ("▓", "blue")
 _GPU_RUNS_BEHIND = "The GPU runs behind the CPU; tuiwatch run --timing reads its clock."
 _TITLE = "A recent step"
+_NOTABLE_SHARE = 0.2
 _GRAPH_ROWS = 4
 _MOST_OVER_MEDIAN = 3
 """Above this, a point is cut off: one slow start would flatten the rest."""
@@ -71,7 +73,18 @@ def step_page(job: Job, width: int) -> list[Row]:
         rows += [_heading(_TITLE, job, timing, width), *(_bar(timing, clock, width) for clock in _clocks(timing))]
         rows += _table(timing, width) if timing.stages else wrap("Several threads train, so it is not split.", width)
         rows += [*cpu_only_note(job, width), *_loader(timing, width)]
+        rows += [spans for text in _remarks(job, timing) for spans in wrap(text, width)]
     return rows + step_graph(job.step_times, width)
+
+
+def _remarks(job: Job, timing: Timing) -> Iterator[str]:
+    """Losses that no finding tells of."""
+    if timing.epoch_start_share >= _NOTABLE_SHARE:
+        text = f"Besides, {timing.epoch_start_share:.0%} of the run has gone to the time between epochs."
+        restarts = " If the workers start anew for each, set persistent_workers=True."
+        yield text + restarts * bool(timing.loader and timing.loader.workers)
+    if timing.starved_steps and job.ending and job.devices and not has_gpu_times(timing):
+        yield f"If the GPU was idle during the wait for data, this would help: {loader_advice(timing.loader)}"
 
 
 def step_graph(points: Sequence[StepTime], width: int) -> list[Row]:

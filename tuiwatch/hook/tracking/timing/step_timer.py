@@ -36,7 +36,7 @@ class Block(NamedTuple):
     steps: int
     totals: Totals
     is_plain: bool
-    """None of them held an evaluation or the start of an epoch."""
+    """None of them held the start of an epoch."""
 
 
 _NOTHING = (0.0,) * len(Totals._fields)
@@ -53,7 +53,10 @@ class StepTimer:
         self._steps = self._epochs = self._odd_steps = 0
         self._is_plain = True
         self._signs: object = None
-        self._due, self._careful_until, self._is_behind = 0.0, 0, False
+        self._due = self._began = 0.0
+        self._careful_until = self._unread = 0
+        self.epoch_starts = 0, 0, 0.0
+        """How many there were, and the steps and the seconds that were left out with them."""
         self._points: list[tuple[int, int, float]] = []
         self._blocks_a_point, self._blocks_in_point = 1, 0
         self.blocks: deque[Block] = deque(maxlen=_MOST_BLOCKS)
@@ -64,10 +67,11 @@ class StepTimer:
     def step_ends(self, thread: JobThread, step: int, now: float, samples: float = 0) -> None:
         """`samples` is the running total that the job gives, if it does."""
         waits, evaluations, clock = thread.waits, self._stages.records.get("eval"), self.gpu_clock
+        waits.counted, self._unread = None, self._unread + 1
         signs = thread, waits.epochs, evaluations and evaluations.seconds
         # Most steps are only counted, as reading the totals costs ten times as much.
         if now < self._due and signs == self._signs:
-            self._steps, self._is_behind, counts = self._steps + 1, True, True
+            self._steps, counts = self._steps + 1, True
         else:
             self._signs, counts = signs, self._read(thread, step, now, samples)
         if clock and now >= clock.due:
@@ -75,25 +79,34 @@ class StepTimer:
 
     def _read(self, thread: JobThread, step: int, now: float, samples: float) -> bool:
         """Whether this step counts."""
-        waits, last, was_behind = thread.waits, self._last, self._is_behind
+        waits, last, was_behind = thread.waits, self._last, self._unread > 1
         self._last = totals = (now, waits.seconds, waits.cpu_s, samples or waits.samples, *self._in_stages(thread, now))
-        is_odd = waits.epochs != self._epochs or totals[_EVAL] - last[_EVAL] > 1e-6
+        is_new_epoch, eval_s = waits.epochs != self._epochs, totals[_EVAL] - last[_EVAL]
+        is_odd = is_new_epoch or eval_s > 1e-6
         self._epochs, self._odd_steps = waits.epochs, self._odd_steps + 1 if is_odd else 0
         counts = thread is self._thread and step > 1 and not 0 < self._odd_steps <= _ODD_STEPS
+        if is_new_epoch and not counts and thread is self._thread:
+            starts, steps, seconds = self.epoch_starts
+            self.epoch_starts = starts + 1, steps + self._unread, seconds + now - last[0] - eval_s
         if counts:
             self._steps, self.loader = self._steps + 1, waits.loader
-            self._is_plain = self._is_plain and not is_odd
+            self._is_plain = self._is_plain and not is_new_epoch
             if now - self._start[0] >= _SHORTEST_BLOCK_S:
                 self._close(step)
         elif thread is self._thread and step > 1 and not was_behind:
             self._start = tuple(map(add, self._start, map(sub, totals, last)))
         else:
             self._thread, self._start, self._steps = thread, totals, 0
+            self._began = self._began or now
         # Where odd steps are common, each is taken out of its block. A rare one costs the steps before it.
         self._careful_until = self._careful_until if counts and not is_odd else self.closed + _CAREFUL_BLOCKS
         self._due = self._start[0] + _SHORTEST_BLOCK_S if self.closed >= self._careful_until else 0.0
-        self._is_behind = False
+        self._unread = 0
         return counts
+
+    @property
+    def run_s(self) -> float:
+        return self._last[0] - self._began
 
     def open_block(self) -> Block | None:
         steps, totals = self._steps, Totals(*map(sub, self._last, self._start))

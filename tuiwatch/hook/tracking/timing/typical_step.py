@@ -1,6 +1,7 @@
 """Sums up the recent steps as one typical step."""
 
 from collections.abc import Sequence
+from itertools import groupby
 from time import monotonic
 
 from tuiwatch.hook.tracking.timing.loaders import LoaderWatch
@@ -11,6 +12,7 @@ _GROUPS = 5
 _RECENT_S, _RECENT_STEPS = 60.0, 64
 _STARVED_STEPS, _STARVED_S = 32, 2.0
 _SETTLED_BLOCKS, _SETTLED_PERIOD_S = 40, 3.0
+_FEW = 3
 _ROUNDING = 1.02
 
 
@@ -52,7 +54,12 @@ class TypicalStep:
             facts and self._loader.describe(facts, own_busy_cores or None),
             f"cuda:{clock.index}" if clock and on_gpu else None,
             _starved_steps(blocks, groups),
+            self._epoch_start_share(totals.seconds / steps),
         )
+
+    def _epoch_start_share(self, step_s: float) -> float:
+        starts, steps, seconds = self._timer.epoch_starts
+        return round(max(0.0, seconds - steps * step_s) / self._timer.run_s, 2) if starts >= _FEW else 0.0
 
 
 def _recent(blocks: Sequence[Block]) -> list[Block]:
@@ -73,8 +80,12 @@ def _starved_steps(blocks: Sequence[Block], groups: Sequence[Block]) -> int:
     """One group may be spared, as a checkpoint lowers its share."""
     starved = [block for block in blocks if _is_starved(block)]
     is_steady = sum(map(_is_starved, groups)) >= _GROUPS - 1
-    is_long = is_steady and (whole := _joined(starved)).steps >= _STARVED_STEPS and whole.totals.seconds >= _STARVED_S
-    return sum(block.steps for block in blocks) if is_long else 0
+    if not (is_steady and (whole := _joined(starved)).totals.seconds >= _STARVED_S):
+        return 0
+    # A slow warm-up is one burst, and loading a shard now and then makes several.
+    bursts = sum(is_starved for is_starved, _ in groupby(map(_is_starved, blocks)))
+    steps = sum(block.steps for block in blocks)
+    return steps if (steps if bursts >= _FEW else whole.steps) >= _STARVED_STEPS else 0
 
 
 def _is_starved(block: Block) -> bool:
