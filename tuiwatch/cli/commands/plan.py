@@ -26,7 +26,7 @@ from tuiwatch.render.reports.plan import plan_text
 EXAMPLES = """\
   tuiwatch plan config.json --gpus 21GiB,5x23GiB    where each layer goes
   tuiwatch plan gpt2 --train --batch 8 --seq 1024   each stage's peak
-  tuiwatch plan MODEL --train --seq 2048 --lora 16 --quantize nf4 --largest batch
+  tuiwatch plan MODEL --train --lora 16 --quantize nf4 --largest seq
   tuiwatch plan MODEL --train --seq 4096 --shard fsdp --ranks 8 --gpus 80GiB
   tuiwatch plan MODEL --serve --seq 8192 --gpus 80GiB
   tuiwatch plan net.py:build --train --input-shape 3x224x224"""
