@@ -13,17 +13,17 @@ def comparison_csv(figures: Sequence[Figure], names: Sequence[str]) -> str:
     """Figures are bare numbers, a range taking two rows, and what is unknown is empty."""
     output = io.StringIO()
     writer = csv.writer(output, lineterminator="\n")
-    writer.writerow(["Figure", *map(_as_text, names), *(_as_text(f"{name} change, %") for name in names[1:])])
+    writer.writerow(["Figure", *map(as_text, names), *(as_text(f"{name} change, %") for name in names[1:])])
     for figure in figures:
         ends = [Figure(f"{figure.name} (min)", figure.least, figure.decimals)] if figure.least else []
         for each in [*ends, Figure(figure.name + " (max)" * len(ends), figure.values, figure.decimals)]:
             changes = (each.change_percent(place) for place in range(1, len(names)))
             numbers = (decimal(value, each.decimals, "") for value in each.values)
-            writer.writerow([_as_text(each.name), *numbers, *(decimal(change, 2, "") for change in changes)])
+            writer.writerow([as_text(each.name), *numbers, *(decimal(change, 2, "") for change in changes)])
     return output.getvalue()
 
 
-def _as_text(name: str) -> str:
+def as_text(name: str) -> str:
     """A spreadsheet would run a cell that starts like a formula, and turn `1e-4` or `2026-01-05` into a value."""
     name = clean(name)
     return f"'{name}" if name.lstrip()[:1] in tuple("=+-@.0123456789") else name
