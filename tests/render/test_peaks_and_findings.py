@@ -31,7 +31,7 @@ def shown(*processes, **options):
     [
         (STAGES, "eval sets the peak on cuda:0: 3.00 GiB at step 2000, 3.0 times backward's."),
         (stages(epoch=3 * GIB, eval=3 * GIB), "eval sets the peak"),
-        (stages(forward=GIB), "lies outside every stage"),
+        (stages(forward=GIB), "was not in any stage"),
         ((Stage("forward", "cuda:0", GIB, 3 * GIB),), "perhaps in forward"),
         ((), "no stage has run"),
     ],

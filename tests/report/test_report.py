@@ -55,10 +55,10 @@ def test_the_rank_that_ran_out_of_memory_is_shown_in_full(report):
     ("host", "pid", "age_s", "words"),
     [
         (None, None, 0, "is still running"),
-        (None, None, 10**8, "without a last word"),
-        (None, 1 << 30, 0, "without a last word"),
+        (None, None, 10**8, "ended abruptly"),
+        (None, 1 << 30, 0, "ended abruptly"),
         ("elsewhere", None, 0, "is unknown"),
-        ("elsewhere", None, 10**5, "without a last word"),
+        ("elsewhere", None, 10**5, "ended abruptly"),
     ],
 )
 def test_a_job_without_an_ending_runs_only_if_its_own_process_lives(report, host, pid, age_s, words):

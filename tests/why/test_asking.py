@@ -191,13 +191,13 @@ def test_an_allocator_with_no_history_still_gives_holders(gpu, script):
     job = script(TRAINS + "    data = torch.empty(64 * MIB, device='cuda'); train()", env)
     job.next()
     answer = why(job.pid)
-    assert "no lines" in answer["notes"][0] and answer["devices"][0]["holders"][0]["name"] == "data"
+    assert "lines cannot be shown" in answer["notes"][0] and answer["devices"][0]["holders"][0]["name"] == "data"
 
 
 def test_w_asks_in_the_monitor_unless_it_is_readonly(gpu, script):
     job = script(TRAINS + "    data = torch.empty(64 * MIB, device='cuda'); train()", gpu.env(cuda=True))
     job.next()
-    for options, words in (([], "Holders on cuda:0"), (["--readonly"], "not traced under --readonly")):
+    for options, words in (([], "Variables holding memory on cuda:0"), (["--readonly"], "not traced under --readonly")):
         with Terminal("--pid", job.pid, *options, env=gpu.env(), size=(100, 40)) as terminal:
             terminal.wait_for("w why")
             terminal.press("w")
@@ -217,4 +217,4 @@ def test_a_rank_on_another_host_answers_through_ssh(tmp_path, spawn):
         with Terminal("--hosts", "node1", *site.options, size=(100, 40)) as terminal:
             terminal.wait_for("1/2")
             terminal.press("tab", "enter", "enter", "w")
-            assert re.search(r"256 MiB.* data", terminal.wait_for("Holders on cuda:0"))
+            assert re.search(r"256 MiB.* data", terminal.wait_for("Variables holding memory on cuda:0"))

@@ -42,7 +42,7 @@ def test_logits_upcast_in_a_loss_that_peaks_in_its_backward(ask):
     backward, upcast, before, *_ = device["lines"]
     assert (backward["stage"], backward["line"], backward["bytes"]) == ("backward", 14, 2000 * MIB)
     assert (upcast["function"], upcast["stage"], upcast["bytes"]) == ("loss_of", "forward", 1000 * MIB)
-    assert before["file"] is None and "as large as those of upcast.py:7" in tuiwatch("why", job.pid).stdout
+    assert before["file"] is None and "gradients for upcast.py:7" in tuiwatch("why", job.pid).stdout
 
 
 @pytest.mark.parametrize(

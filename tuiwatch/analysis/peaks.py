@@ -22,9 +22,11 @@ def verdict(job: Job, device: Allocator) -> str:
         step = "" if top.peak_step is None else f" at step {top.peak_step}"
         return f"{top.name} sets the peak on {name}: {size(_least(top))}{step}{_lead(top, stages)}."
     if suspects := [stage.name for stage in stages if (stage.at_most_bytes or 0) >= peak]:
-        return f"{name} peaked at {size(peak)}, perhaps in {' or '.join(suspects)}: only bounds are known."
+        return (
+            f"{name} peaked at {size(peak)}, perhaps in {' or '.join(suspects)}: the stages' exact peaks are not known."
+        )
     return (
-        f"The peak on {name}, {size(peak)}, lies outside every stage, such as in loading. "
+        f"The peak on {name}, {size(peak)}, was not in any stage: it may have come while loading. "
         f"The highest stage is {top.name}, at {'' if top.exact else '≥ '}{size(_least(top))}."
     )
 
@@ -46,4 +48,6 @@ def _lead(top: Stage, stages: list[Stage]) -> str:
 def _trials(device: Allocator) -> str:
     if not 0 < device.needed_bytes < 0.9 * device.peak_allocated_bytes:
         return ""
-    return f" That may be cudnn.benchmark trying workspaces: the most seen without them is {size(device.needed_bytes)}."
+    return (
+        f" That may be cudnn.benchmark trying algorithms: without its trials, the peak is {size(device.needed_bytes)}."
+    )

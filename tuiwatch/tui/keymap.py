@@ -60,7 +60,7 @@ Keymap = tuple[Group, ...]
 GENERAL = Group(
     "On every page",
     (
-        Key("q", "app.quit", "quit; jobs go on", "quit"),
+        Key("q", "app.quit", "quit; your jobs keep running", "quit"),
         Key("? h", "open('help')", "this help", "help"),
         Key("ctrl+p", "palette", "find a command or a theme by its name", "menu"),
     ),
@@ -82,7 +82,7 @@ TOOLS = Group(
     (
         Key("f", "open('findings')", "all findings", "findings"),
         Key("s", "snapshot", "save a snapshot in the current directory", "snapshot"),
-        Key("space", "pause", "pause the screen, or go on", "pause"),
+        Key("space", "pause", "pause or resume the screen", "pause"),
     ),
 )
 APP = Group(
@@ -165,15 +165,15 @@ TIME = Group(
     "History and replay",
     (
         Key("space", "play", "pause", "pause", needs="playing"),
-        Key("space", "play", "play on", "play", needs="past"),
+        Key("space", "play", "resume playing", "play", needs="past"),
         Key("n", "travel('n')", "the next event", "event", needs="past"),
-        Key("[", "rewind('[')", "a sample back; a live monitor goes into its history", "earlier", suits="past"),
-        Key("]", "travel(']')", "a sample on", "later", needs="past"),
+        Key("[", "rewind('[')", "back one sample; this also works while live", "earlier", suits="past"),
+        Key("]", "travel(']')", "forward one sample", "later", needs="past"),
         Key("G", "travel('G')", "the end, or live again", needs="past"),
-        Key("{", "rewind('{{')", "a minute back"),
-        Key("}", "travel('}}')", "a minute on", needs="past"),
+        Key("{", "rewind('{{')", "back one minute"),
+        Key("}", "travel('}}')", "forward one minute", needs="past"),
         Key("g", "rewind('g')", "the start"),
-        Key("0 1 2 3 4 5 6 7 8 9", "travel('{}')", "tenths of the way", needs="past"),
+        Key("0 1 2 3 4 5 6 7 8 9", "travel('{}')", "jump to 10%, 20% and so on", needs="past"),
         Key("N", "rewind('N')", "the previous event"),
         Key("P", "travel('P')", "the next peak", needs="past"),
         Key("O", "travel('O')", "the next OOM", needs="past"),

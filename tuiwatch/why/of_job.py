@@ -67,7 +67,7 @@ def why_of_job(pid: int, stage: str | None, tell: Callable[[str], None]) -> Why:
 def stacks_of_job(pid: int) -> tuple[tuple[ThreadStack, ...], str]:
     """Or none, and why."""
     if (link := next(_candidates(pid), None)) is None:
-        return (), "it has no hook that you may ask"
+        return (), "it has no hook, or it is another user's"
     with suppress(OSError, WireError), link, link.makefile("rb") as stream:
         link.settimeout(_FIRST_WORD_S)
         (reader := JobReader()).feed(stream.readline(MESSAGE_LIMIT_BYTES))
@@ -100,7 +100,7 @@ def _connected(pid: int) -> socket.socket:
     if procfs.stat(pid) is None:
         raise UserError(f"there is no process {pid}. For a job that has ended: tuiwatch report --pid {pid}")
     raise UserError(
-        f"PID {pid} has no hook that is on, or it is another user's. To hook a job, start it with: tuiwatch run COMMAND"
+        f"PID {pid} has no running hook, or it is another user's. To hook a job, start it with: tuiwatch run COMMAND"
     )
 
 

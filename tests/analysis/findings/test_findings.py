@@ -106,12 +106,12 @@ def test_eval_with_gradients_is_blamed_only_for_an_oom_in_an_evaluation(stage, b
 
 def test_a_request_beyond_the_card_is_neither_a_full_card_nor_fragmentation():
     [only] = found({"retries": 1, "ooms": 1, "split_bytes": GIB}, events=(oom(request=900 * GIB),))
-    assert "more than the card had left, 1.00 GiB of 79.00 GiB" in only.message
+    assert "more than the card had free, 1.00 GiB of 79.00 GiB" in only.message
 
 
 def test_a_leak_comes_before_the_fragmentation_that_an_earlier_release_blamed():
     first, *_ = found(events=(oom("fragmentation", growth=Growth(MIB, 14)),))
-    assert "grew by 1.0 MiB a step" in first.message and "Stop the leak" in first.advice
+    assert "grew by 1.0 MiB with each step" in first.message and "Stop the leak" in first.advice
 
 
 def test_what_has_stopped_a_job_is_serious_and_what_may_stop_it_is_a_warning():

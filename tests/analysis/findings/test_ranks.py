@@ -125,7 +125,11 @@ def test_without_hooks_a_pipeline_is_known_by_its_slope_or_its_command(sizes, fi
             {"stall": WAITING},
             "has stopped at step 7, in backward, at data.py:5",
         ),
-        ({"ending": Ending(NOW, killed=True)}, {}, "was killed at step 7, in backward, while 3 others are still there"),
+        (
+            {"ending": Ending(NOW, killed=True)},
+            {},
+            "was killed at step 7, in backward, while 3 others are still running",
+        ),
         ({"ending": Ending(NOW), "step": 5}, {"stall": WAITING}, "ended at step 5"),
         ({"ending": Ending(NOW), "step": 5}, {}, None),
         ({"ending": Ending(NOW - 70, "an earlier run's error")}, {}, None),

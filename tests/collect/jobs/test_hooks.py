@@ -218,7 +218,7 @@ def test_a_socket_that_is_bound_again_is_still_one_row(serve, watch, name, hangs
         (b'{"version": 1, "job": {"pid": "x"}}\n', "pid", None),
         (b'{"version": 2, "job": {}}\n', "upgrade", None),
         (closing_midway, "middle", JOB),
-        (flooding(message(JOB) * 100), "floods", JOB),
+        (flooding(message(JOB) * 100), "too much data", JOB),
         (flooding(b"x" * MIB), "over 64 MiB", None),
     ],
     ids=["silent", "nonsense", "later nonsense", "wrong type", "newer", "closes midway", "flood", "endless line"],

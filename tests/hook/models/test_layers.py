@@ -202,7 +202,7 @@ def test_activations_are_measured_by_layer_and_compiled_code_says_that_it_hides_
     assert [layer.transient_bytes for layer in model.layers] == [64 * MIB, 500 * MIB, 64 * MIB]
     assert (values, model.note) == ({"measures_layers": False}, None)
     model, _, _, _ = shown(compiled)
-    assert "compiled code cannot be seen into" in model.note and model.layers[0].kept_bytes is None
+    assert "cannot see inside compiled code" in model.note and model.layers[0].kept_bytes is None
 
 
 def test_blocks_that_are_lists_and_modules_with_both_weights_and_children_are_measured(gpu, script):

@@ -25,13 +25,13 @@ class Case(NamedTuple):
 
 CASES = {
     "trainer_logits": Case("gathered-logits", "eval_accumulation_steps", marks=(needs("transformers"),)),
-    "kept_outputs": Case("growth", "grew by 64 MiB a call", "fragmentation|smaller batch"),
+    "kept_outputs": Case("growth", "grew by 64 MiB with each call", "fragmentation|smaller batch"),
     "kv_cache": Case("growth", "KV cache"),
     "folds": Case("old-models", "7 old models are still alive", "less state"),
     "forward_hook": Case("growth", "forward_hook.py:7", "loss"),
     "prompt_retry": Case("traceback", never_says="smaller batch"),
     "except_retry": Case("traceback", never_says="smaller batch"),
-    "summed_losses": Case("growth", "MiB a step"),
+    "summed_losses": Case("growth", "MiB with each step"),
     "large_batch": Case("step", never_says="fragmentation|leak"),
     "one_long_sample": Case("step", "already 1"),
     "beams": Case("step", never_says="batch for evaluation", marks=(needs("transformers"),)),

@@ -71,7 +71,7 @@ def test_the_share_of_a_slow_data_set_is_told_with_advice(gpu, start, workers, b
     assert {stage["gpu_s"] for stage in timing["stages"]} == {None}
     assert timing["samples_per_s"] == pytest.approx(4 / timing["step_s"], rel=0.01)
     assert (timing["loader"]["workers"], timing["loader"]["batch_size"]) == (workers, 4)
-    assert advice in finding["advice"] or "machine's are all busy" in finding["advice"]
+    assert advice in finding["advice"] or "cores are all busy" in finding["advice"]
     if not gpu.is_real:
         gpu.set("gpu", "utilization", 97)
         assert seen(gpu, job, 70)[1] == []
@@ -193,7 +193,7 @@ for _ in range(5):
     [rank] = json.loads(tuiwatch("report", "--json").stdout)["ranks"]
     assert rank["timing"]["samples_per_s"] * rank["timing"]["step_s"] == pytest.approx(4, rel=0.01)
     assert rank["timing"]["epoch_start_share"] > 0.2
-    assert "gone to the time between epochs" in tuiwatch("report").stdout
+    assert "was spent between epochs" in tuiwatch("report").stdout
 
 
 HEALTHY = {

@@ -60,5 +60,5 @@ def loader_advice(loader: Loader | None, cpu_limit: float | None = None, machine
             return f"Raise num_workers, to {min(2 * workers, cores - 1)} for a start. {these} stay busy, on {taken}."
         return f"Get more cores, or {_LESS_WORK}. {these} stay busy on {taken}, so more would not help."
     if (machine_percent or 0) >= _FULL_MACHINE_PERCENT:
-        return f"Free some cores, or {_LESS_WORK}. {these} get only {taken}, as the machine's are all busy."
+        return f"Free some cores, or {_LESS_WORK}. {these} get only {taken}, as the machine's cores are all busy."
     return f"Raise num_workers, or {_STORAGE}. {these} use little CPU: they are blocked, as on a disk or network."

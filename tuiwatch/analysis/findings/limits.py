@@ -44,7 +44,7 @@ def without_a_hook(frame: Frame) -> Iterator[Finding]:
                 message = f"{plural(device.ooms, 'request')} for memory failed on {device.device}, and the job went on."
                 advice = (
                     "If its log shows an OOM, start it with tuiwatch run to learn the cause. "
-                    "cuDNN's tries of its algorithms count here too, and are harmless."
+                    "Requests that fail while cuDNN tries out algorithms count here too, and are harmless."
                 )
                 yield Finding("oom", process.pid, gpus, message, advice)
             if harm := _stuck_cache(device):
@@ -83,7 +83,9 @@ def fragmentation(frame: Frame) -> Iterator[Finding]:
                 continue  # any card that fills up has some cache in pieces at the end
             if found and event and event.oom:
                 cache = size(event.oom.allocator.cache_bytes)
-                harm: str | None = f"{size(event.bytes)} could not be had, with {cache} of cache in pieces"
+                harm: str | None = (
+                    f"{size(event.bytes)} could not be allocated, as {cache} of cache was in small pieces"
+                )
             elif not (harm := _stuck_cache(device)):
                 continue
             message = f"{device.device} is fragmented: {harm}."

@@ -24,7 +24,7 @@ def leak(frame: Frame) -> Iterator[Finding]:
                 message += f": about {left:,} {unit}s until the limit of {size(limit)}"
             can_ask = "why" in job.answers and not job.ending
             find = f"To find the variable, press w, or run: tuiwatch why {process.pid}. " * can_ask
-            advice = f"{find}{stop_the_leak(unit)} A buffer that fills on purpose is no leak."
+            advice = f"{find}{stop_the_leak(unit)} Ignore this if you are filling a buffer on purpose."
             yield Finding("leak", process.pid, gpus_of(job, device.device), f"{message}.", advice)
 
 
@@ -53,7 +53,7 @@ def stalled(frame: Frame) -> Iterator[Finding]:
             continue
         message = f"No step for {duration(job.time - stall.since)}"
         message += "" if job.step is None else f" since step {job.step}"
-        message += f" (one took {duration(job.pace.step_s)})" if job.pace and job.pace.step_s else ""
+        message += f" (a step usually takes {duration(job.pace.step_s)})" if job.pace and job.pace.step_s else ""
         if place := stall.place or stall.innermost:
             message += f"; the main thread is at {where(place)}" + (f" `{place.code}`" if place.code else "")
         if stall.innermost and stall.innermost != place:

@@ -69,7 +69,7 @@ def _behind(members: Sequence[Member]) -> Iterator[Finding]:
     for member, job in (late := _laggards(stalled)):
         place = f", at {where(job.stall.place)}" if job.stall and job.stall.place else ""
         message = f"has stopped at step {job.step}, {_stage(job)}{place}, while {_others(len(stalled) - len(late))}"
-        advice = "Look at what that rank alone does there, such as loading data."
+        advice = "Look for work that only this rank does there, such as loading data."
         yield _about(member, "rank-behind", "serious", message, advice)
 
 
@@ -93,8 +93,8 @@ def _stage(job: Job) -> str:
 
 def _others(count: int, waiting: bool = True) -> str:
     if count == 1:
-        return "1 other waits" if waiting else "1 other is still there"
-    return f"{count} others {'wait' if waiting else 'are still there'}"
+        return "1 other waits" if waiting else "1 other is still running"
+    return f"{count} others {'wait' if waiting else 'are still running'}"
 
 
 def _work(member: Member, *, by_hook: bool) -> object:
@@ -124,7 +124,7 @@ def _imbalance(members: Sequence[Member]) -> Iterator[Finding]:
     )
     if most >= _MUCH_MORE * usual and most - usual >= _LEAST_EXCESS_BYTES and not is_a_slope:
         message = f"{what} {size(most)}, {most / usual - 1:.0%} more than the median rank's {size(usual)}"
-        advice = "It limits every rank's batch: look for work that it alone does, or for longer batches."
+        advice = "It limits every rank's batch: look for work that only this rank does, or for longer batches."
         yield _about(members[sizes.index(most)], "rank-imbalance", "warning", message, advice)
 
 

@@ -108,7 +108,9 @@ def orphaned_memory(frame: Frame) -> Iterator[Finding]:
             )
             advice = "Run sudo fuser -v /dev/nvidia* to find who keeps the device open."
             if orphans.survivors:
-                message += f"; still there: {', '.join(f'PID {each.pid} ({each.name})' for each in orphans.survivors)}"
+                message += (
+                    f"; still running: {', '.join(f'PID {each.pid} ({each.name})' for each in orphans.survivors)}"
+                )
                 advice = (
                     f"If they are its workers, end them: kill {' '.join(str(each.pid) for each in orphans.survivors)}"
                 )

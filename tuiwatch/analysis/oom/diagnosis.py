@@ -13,6 +13,7 @@ from tuiwatch.units import size
 _NO_GRAD = "Run the model under torch.no_grad() or torch.inference_mode()."
 _MUCH = 0.1
 _MAY_BE_TEACHERS = 2
+_EACH = {"call": "call of the model"}
 _UNPIN = {
     "except": "Retry after the except block has ended, and not inside it, so that the error's traceback is freed.",
     "prompt": "Free the last error's traceback before you retry: run 1/0 to replace it, or set sys.last_traceback, "
@@ -131,7 +132,7 @@ def _growth(shortage: Shortage) -> Diagnosis | None:
             "Move what you keep from each call to the CPU, with .detach().cpu(), or keep less of it. "
             "If it is a cache that each call extends, limit its length."
         )
-    explanation = f"memory grew by {size(growth.bytes_each)} a {growth.unit}"
+    explanation = f"memory grew by {size(growth.bytes_each)} with each {_EACH.get(growth.unit, growth.unit)}"
     explanation += f", {size(seen.grown_bytes)} in all" if seen.grown_bytes else ""
     return Diagnosis(shortage.plain_cause, "growth", explanation, advice)
 
@@ -154,7 +155,7 @@ def _outside_pytorch(shortage: Shortage) -> Diagnosis | None:
 def _curable(shortage: Shortage) -> Diagnosis | None:
     cause, oom, device = shortage.curable_cause(), shortage.oom, shortage.device
     if cause == "fragmentation":
-        explanation = f"fragmentation left {size(shortage.in_pieces)} of cache in pieces too small"
+        explanation = f"fragmentation left {size(shortage.in_pieces)} of cache in pieces too small to use"
         return Diagnosis(cause, cause, explanation, defragment(shortage.job))
     if cause == "cap":
         how = "the budget's reserve or fraction" if device.budget else "set_per_process_memory_fraction"
@@ -169,7 +170,7 @@ def _curable(shortage: Shortage) -> Diagnosis | None:
         advice = "Give each rank its own GPU: call torch.cuda.set_device(local_rank) first, and load with map_location."
         return Diagnosis(cause, "ranks-share-a-gpu", f"other ranks held {size(oom.others_bytes)} of the card", advice)
     advice = f"Move to a free GPU, or wait for {neighbour_name(largest) if largest else 'the others'} to end."
-    return Diagnosis(cause, cause, f"neighbours held {size(oom.others_bytes)} of the card", advice)
+    return Diagnosis(cause, cause, f"other processes held {size(oom.others_bytes)} of the card", advice)
 
 
 def _private_pools(shortage: Shortage) -> Diagnosis | None:
@@ -177,16 +178,18 @@ def _private_pools(shortage: Shortage) -> Diagnosis | None:
     if pooled < _MUCH * shortage.limit or not shortage.goes_on_with(shortage.limit - shortage.in_pieces, pooled):
         return None
     advice = "Let the CUDA graphs share one pool (pool=), or delete the graphs and MemPools that are no longer needed."
-    explanation = f"{size(pooled)} of cache lay in private pools, which other tensors cannot use"
+    explanation = f"{size(pooled)} of cache was in private pools, which other tensors cannot use"
     return Diagnosis(shortage.plain_cause, "private-pools", explanation, advice)
 
 
 def _own_need(shortage: Shortage) -> Diagnosis:
     device, oom, (reason, advice) = shortage.device, shortage.oom, use_less(shortage)
     if shortage.plain_cause == "cap":
-        explanation = f"it needs more than its {size(device.cap_bytes)} cap, and the rest of the card would not do"
+        explanation = f"it needs more than its {size(device.cap_bytes)} cap, and even the whole card would be too small"
     elif shortage.request > device.allocated_bytes:
-        explanation = f"that is more than the card had left, {size(oom.free_bytes)} of {size(device.total_bytes)}"
+        explanation = (
+            f"the request was more than the card had free, {size(oom.free_bytes)} of {size(device.total_bytes)}"
+        )
     else:
         explanation = f"the card was full, with {size(device.allocated_bytes)} of {size(device.total_bytes)} in tensors"
         if device.cache_bytes > _MUCH * device.allocated_bytes:

@@ -36,8 +36,8 @@ def neighbour_name(neighbour: Neighbour) -> str:
 def stop_the_leak(unit: str) -> str:
     """`unit` is `step` or `call`."""
     return (
-        f"Stop the leak: where a list, a sum or a carried state keeps tensors from each {unit}, "
-        "keep .item() or .detach().cpu() of them, or .detach() of a state."
+        f"Stop the leak: if you add a tensor to a list or a sum in each {unit}, add its .item() or .detach().cpu() "
+        f"instead; if you carry a state to the next {unit}, .detach() it."
     )
 
 

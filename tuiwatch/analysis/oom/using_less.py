@@ -65,10 +65,10 @@ def _cheaper_training(shortage: Shortage) -> tuple[str, str]:
 def _keep_less(shortage: Shortage) -> str:
     kept = shortage.parts.kept
     if shortage.shows("ddp") and kept < 1.5 * shortage.gradients:
-        return "Give DistributedDataParallel gradient_as_bucket_view=True, so that its buckets are the gradients."
+        return "Give DistributedDataParallel gradient_as_bucket_view=True, so that it keeps no copy of the gradients."
     what = "a checkpoint (load it with map_location='cpu'), a data set" if shortage.shows("resumes") else "a data set"
     return (
-        f"Delete or move to the CPU the {size(kept)} of tensors that stay between steps and are no model's, "
+        f"Delete or move to the CPU the {size(kept)} of tensors that stay between steps and belong to no model, "
         f"such as {what} or earlier outputs. Move one batch at a time to the GPU."
     )
 
@@ -94,4 +94,4 @@ def _smaller_step(shortage: Shortage) -> str:
         return "Use a smaller batch for evaluation."
     if shortage.parts.activations > 2 * shortage.request:
         return "Keep fewer tensors on the GPU: hold data and results on the CPU, and move one batch at a time."
-    return "Work in chunks or smaller batches, and delete large tensors as soon as they have served."
+    return "Work in chunks or smaller batches, and delete large tensors as soon as you are done with them."

@@ -23,7 +23,10 @@ def parse_address(text: str) -> Address:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    default, purpose = Address(_LOOPBACK, 9835), "loopback unless a host is given (default: %(default)s)"
+    default, purpose = (
+        Address(_LOOPBACK, 9835),
+        "only this machine can connect, unless you give a host (default: %(default)s)",
+    )
     parser.add_argument("--listen", metavar="[HOST:]PORT", type=parse_address, default=default, help=purpose)
     add_interval(parser)
 

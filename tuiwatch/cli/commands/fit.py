@@ -29,16 +29,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--set", metavar="NAME=A,B", action="append", default=[], help="values for {NAME}; every combination is tried")
     add("--configs", metavar="FILE", help="named configurations, in TOML or JSON")
-    add("--env", metavar="NAME=TEXT", action="append", default=[], help="a variable for the command, with placeholders")
-    add("--cards", metavar="SIZES", type=_cards, help="such as 4GiB,8GiB (default: the GPU in use)")
+    add("--env", metavar="NAME=TEXT", action="append", default=[], help="an environment variable; may contain {NAME}")
+    add("--cards", metavar="SIZES", type=_cards, help="card sizes, such as 4GiB,8GiB (default: the GPU in use)")
     add("--largest", metavar="NAME", help="find the largest whole {NAME} that fits")
     either = parser.add_mutually_exclusive_group().add_argument
-    either("--steps", metavar="N", type=parse_count, default=3, help="optimizer steps a trial (default: 3)")
+    either("--steps", metavar="N", type=parse_count, default=3, help="optimizer steps per trial (default: 3)")
     either("--whole", action="store_true", help="let the command finish, for inference or a late evaluation")
     for option, metavar, parse_value, purpose in (
         ("--timeout", "S", parse_seconds, "end a trial after S seconds (default: 600; none with --whole)"),
         ("--reserve", "SIZE", parse_size_option, "leave this much free (default: 1GiB on a GPU that others use)"),
-        ("--overhead", "SIZE", parse_size_option, "what driver and context take of --cards (default: as measured)"),
+        ("--overhead", "SIZE", parse_size_option, "driver and CUDA overhead on --cards (default: as measured)"),
     ):
         add(option, metavar=metavar, type=parse_value, help=purpose)
     add("--force", action="store_true", help="run even on a GPU that someone is computing on")

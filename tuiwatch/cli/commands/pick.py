@@ -31,7 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--max-load", metavar="PERCENT", type=percent, default=DEFAULT_LOAD_PERCENT, help=load)
     add("--wait", action="store_true", help="wait until enough qualify")
     add("--format", choices=("index", "uuid", "docker"), default="uuid", help="how to name them (default: uuid)")
-    add("--ignore-claims", action="store_true", help="if need be, also take GPUs that another pick has claimed")
+    add("--ignore-claims", action="store_true", help="if needed, also take GPUs that another pick has claimed")
 
 
 def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:

@@ -48,11 +48,11 @@ _share = number(float, lambda share: 0 < share <= 1, "a number above 0 and up to
 def configure(parser: argparse.ArgumentParser) -> None:
     add, gpus = parser.add_argument, explained(parse_gpus)
     add("model", metavar="MODEL", help="a Hugging Face name, a folder, a config.json, or file.py:function")
-    add("--dtype", type=_dtype, help="of the weights: fp32, bf16, fp16 or fp64 (default: the model's own)")
-    add("--quantize", type=str.lower, choices=("nf4", "int8"), help="as bitsandbytes does while it loads")
+    add("--dtype", type=_dtype, help="the weights' type: fp32, bf16, fp16 or fp64 (default: the model's own)")
+    add("--quantize", type=str.lower, choices=("nf4", "int8"), help="quantize as bitsandbytes does")
     add("--no-double-quant", action="store_true", help="keep nf4's scales in fp32")
-    add("--gpus", metavar="SIZES", type=gpus, help="such as 21GiB,5x23GiB (default: this machine's free memory)")
-    add("--seq", metavar="N", type=_count, help="tokens a sample, or a request")
+    add("--gpus", metavar="SIZES", type=gpus, help="GPU sizes, such as 21GiB,5x23GiB (default: what is free here)")
+    add("--seq", metavar="N", type=_count, help="tokens per sample, or per request")
     add("--device-map", metavar="FILE", help="also write the placement as JSON, for from_pretrained")
     add("--trust-remote-code", action="store_true", help="run the Python code that the config names")
     add_output(parser)
@@ -60,29 +60,34 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("training").add_argument
     add("--train", action="store_true", help="estimate each stage's peak on one GPU")
     add("--batch", metavar="N", type=_count, help="samples a GPU takes at once (default: 1, or the example's)")
-    add("--input-shape", metavar="SHAPE", type=_shape, help="of one sample that is not tokens, such as 3x224x224")
+    add("--input-shape", metavar="SHAPE", type=_shape, help="shape of one non-text sample, such as 3x224x224")
     add("--largest", choices=("batch", "seq"), help="find the largest that fits")
     optimizers = f"{', '.join(OPTIMIZERS)} (default: adamw)"
     add("--optimizer", metavar="NAME", type=_optimizer, choices=OPTIMIZERS, help=optimizers)
-    add("--accumulate", metavar="N", type=_count, help="batches an optimizer step (default: 1)")
+    add("--accumulate", metavar="N", type=_count, help="batches per optimizer step (default: 1)")
     add("--autocast", metavar="DTYPE", nargs="?", const="bf16", type=_half_dtype, help="bf16 (the default) or fp16")
     add("--checkpointing", action="store_true", help="recompute each block in backward")
-    add("--selective-checkpointing", action="store_true", help="but keep attention and every second product")
+    add("--selective-checkpointing", action="store_true", help="recompute all but attention and every second matmul")
     add("--shard", type=str.lower, choices=_SHARDS, help="how the ranks share the work")
     add("--ranks", metavar="N", type=_ranks, help="GPUs in all (default: those of --gpus)")
     add("--bucket", metavar="N", type=_elements, help="ZeRO's reduce_bucket_size, in elements (default: 5e8)")
 
     add = parser.add_argument_group("adapters").add_argument
     add("--lora", metavar="R", type=_ranks, help="train adapters of this rank, and freeze the rest")
-    add("--lora-targets", metavar="NAMES", type=_names, help="such as q_proj,v_proj (default: all-linear)")
+    add(
+        "--lora-targets",
+        metavar="NAMES",
+        type=_names,
+        help="layers to adapt, such as q_proj,v_proj (default: all-linear)",
+    )
     add("--lora-dropout", metavar="P", type=_dropout, help="(default: 0)")
-    add("--lora-dtype", metavar="DTYPE", type=_dtype, help="of the adapters (default: fp32)")
+    add("--lora-dtype", metavar="DTYPE", type=_dtype, help="the adapters' type (default: fp32)")
     add("--upcast", action="store_true", help="make unquantised weights fp32, as prepare_model_for_kbit_training does")
 
     add = parser.add_argument_group("serving").add_argument
     add("--serve", action="store_true", help="estimate how many requests of --seq tokens fit under vLLM")
     add("--tensor-parallel", metavar="N", type=_ranks, help="GPUs that share each layer (default: 1)")
-    add("--kv-dtype", type=str.lower, choices=("fp8",), help="of the KV cache (default: the model's)")
+    add("--kv-dtype", type=str.lower, choices=("fp8",), help="the KV cache's type (default: the model's)")
     add("--gpu-utilization", metavar="SHARE", type=_share, help="vLLM's share of each GPU (default: 0.95)")
     add("--batch-tokens", metavar="N", type=_count, help="vLLM's max_num_batched_tokens (default: its own)")
     add("--batch-requests", metavar="N", type=_count, help="vLLM's max_num_seqs (default: its own)")

@@ -34,7 +34,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("source", metavar="PID | FILE", nargs="?", help="by default, the only hooked job")
     add("--stage", metavar="NAME", type=_stage, help="wait for this stage, and trace it")
     add(
-        "--top", metavar="N", type=parse_count, help=f"lines and holders to list (default: {USUAL_LINES}; in JSON, all)"
+        "--top",
+        metavar="N",
+        type=parse_count,
+        help=f"lines and variables to list (default: {USUAL_LINES}; in JSON, all)",
     )
     add("--stream", type=lambda text: bytes.fromhex(text).decode(), help=argparse.SUPPRESS)
     add_output(parser)

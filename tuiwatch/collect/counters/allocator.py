@@ -107,5 +107,5 @@ def _what_would_allow(pid: int) -> str:
     if procfs.owner(pid) != os.geteuid():
         return "it is another user's. Its owner or root may read it: sudo tuiwatch"
     if scope in (b"1", b"2"):
-        return "Yama forbids reading it. Use sudo tuiwatch, or allow it with sudo sysctl kernel.yama.ptrace_scope=0"
+        return "Linux forbids reading it (Yama). Use sudo tuiwatch, or run sudo sysctl kernel.yama.ptrace_scope=0"
     return "the kernel does not let you read it. Root may: sudo tuiwatch"

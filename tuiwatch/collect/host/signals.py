@@ -10,7 +10,9 @@ from tuiwatch.model.inspection import Identity, RefusedError, Signal
 def send_signal(identities: Identities, target: Identity, name: Signal) -> None:
     """Raises RefusedError unless the signal was sent."""
     if target.pid <= 1:
-        raise RefusedError("PID 1 takes its whole system or container with it" if target.pid == 1 else "it has no PID")
+        raise RefusedError(
+            "ending PID 1 would end the whole system or container" if target.pid == 1 else "it has no PID"
+        )
     if target.pid == os.getpid():
         raise RefusedError("it is this monitor")
     number = signal.Signals[f"SIG{name}"]

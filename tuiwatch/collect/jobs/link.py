@@ -114,7 +114,7 @@ class Link:
             self._break(f"the hook's message cannot be read: {error}")
             return
         if self._lines > (_FLOOD_LONG_LINES if self._bytes >= _BYTES_PER_SAMPLE else _FLOOD_LINES):
-            self._break("the hook floods its socket")
+            self._break("the hook sends too much data")
 
     def _break(self, fault: str) -> None:
         self.fault, self.changed_at = fault, time.monotonic()

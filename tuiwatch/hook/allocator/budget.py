@@ -103,10 +103,12 @@ class Budget:
             text = f"cap {mib(cap)} MiB: {mib(free)} free + {mib(reserved)} already reserved"
             text += f" - {mib(self._reserve_bytes)} reserve = {mib(max(0, room))}"
             if cap == self._ceiling_bytes:
-                text += ", lowered to that of the card on trial"
+                text += ", lowered to match the card that fit is testing"
             elif cap != room:
                 is_floor = cap == min(total, _LOWEST_CAP_BYTES)
-                text += ", held at the floor of 1 GiB" if is_floor else f", lowered to {self._fraction} of {mib(total)}"
+                text += (
+                    ", raised to the minimum of 1 GiB" if is_floor else f", lowered to {self._fraction} of {mib(total)}"
+                )
             others = f". Other programs and CUDA's context hold {mib(max(0, total - free - reserved))} MiB"
             self._caps[index] = _Cap(cap, f"{text}{others}, which the free figure already leaves out.")
 

@@ -41,7 +41,7 @@ class History:
         """It does nothing once the job records for itself. Raises Unavailable."""
         if self._cuda.in_place is None:
             reason = "its allocator keeps none" if self._cuda.backend() != "native" else "this PyTorch is unknown"
-            raise Unavailable(f"no history of allocations can be had, since {reason}")
+            raise Unavailable(f"allocations cannot be recorded, since {reason}")
         self._when_free(partial(self._record, level), patience_s)
 
     def snapshot(self, patience_s: float) -> dict[str, Any]:

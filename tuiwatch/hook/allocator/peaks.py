@@ -75,7 +75,7 @@ class AllocatorPeaks:
         unknown = self._unknown or (_LAYOUT if in_place and in_place.disproven else None)
         if not unknown:
             return None
-        outcome = "stage peaks may be only bounds" if self._unused or self.gpus else "it has no counters to show"
+        outcome = "stage peaks may not be exact" if self._unused or self.gpus else "it has no counters to show"
         return f"The hook does not know {unknown}, so it stays passive, and {outcome}."
 
     @property

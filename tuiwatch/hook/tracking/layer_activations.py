@@ -10,7 +10,7 @@ from tuiwatch.hook.tracking.thread_state import TaskStages
 
 # The first pass also allocates the libraries' workspaces, so the second replaces it.
 _PASSES = 2
-_COMPILED = "Activations by layer are unknown: compiled code cannot be seen into."
+_COMPILED = "Activations by layer are unknown: the hook cannot see inside compiled code."
 _OVERLAP = "Activations by layer are unknown: other threads used the GPU during the pass."
 _NO_GPU = "Activations by layer are measured only on a GPU."
 

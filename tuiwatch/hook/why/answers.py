@@ -52,7 +52,7 @@ class Answers:
             threads.start(work)
         except RuntimeError:
             tracing.is_over = True
-            return reply_line(Reply(refusal="it has no thread to spare"))
+            return reply_line(Reply(refusal="it could not start a thread"))
         return tracing
 
     def close(self) -> None:
@@ -82,7 +82,7 @@ class Answers:
                 blocks = live_blocks(self._history.snapshot(1.0)["segments"])
                 self._before = {(address, block["requested_size"]) for address, block in blocks}
         except Unavailable as reason:
-            self._state.notes[f"An OOM will have no lines: {reason}."] = None
+            self._state.notes[f"An OOM will not list the lines that allocated memory: {reason}."] = None
 
     def at_oom(self, device: str) -> tuple[Holders | None, tuple[AllocationLine, ...]]:
         """On the thread that failed. Within a minute of the last look, that one stands."""

@@ -52,7 +52,7 @@ def look(torch: Any, state: State, budget_s: float) -> Look | None:
     except Exception as error:
         if comes_from_the_job(error):
             raise
-        state.notes[f"A search for holders failed ({in_words(error)[:200]})."] = None
+        state.notes[f"The search for variables failed ({in_words(error)[:200]})."] = None
         return None
     finally:
         _looking.release()

@@ -22,7 +22,7 @@ _POLL_S, _SLOW_POLL_S = 0.005, 0.05
 _LOOKS_AT_CALLS = (1, 2, 4, 16, 128)
 _MOST_HOLDERS, _MOST_MARKS, _MOST_CALLS = 100, 20_000, 50
 _LARGEST_SNAPSHOT_BYTES = 1 << 30
-_FAILED = "A search for holders gave no result. The job's details say why."
+_FAILED = "The search for variables gave no result. The job's details say why."
 
 
 class Cancelled(Exception):
@@ -114,7 +114,7 @@ class Tracing:
                 self._history.record("all", _ALLOCATOR_S)
                 self._has_history = True
             except Unavailable as reason:
-                self._notes.append(f"There are no lines: {reason}.")
+                self._notes.append(f"Source lines cannot be shown: {reason}.")
         self._began, self._step = time(), self._state.progress.step
         last = self._marks.pop() if self._marks else Mark(0, self._state.stages.current)
         self._marks.clear()
@@ -225,13 +225,15 @@ class Tracing:
         if self._history.is_the_jobs:
             self._notes.append("The job records its own history. It was read, and left as it is.")
         elif self._history.level != "all":
-            self._notes.append("There are no lines: the job turned PyTorch's memory history off during the trace.")
+            self._notes.append(
+                "Source lines cannot be shown: the job turned PyTorch's memory history off during the trace."
+            )
             return None
         began = monotonic()
         try:
             return self._history.snapshot(_ALLOCATOR_S)
         except Unavailable as reason:
-            self._notes.append(f"There are no lines: {reason}.")
+            self._notes.append(f"Source lines cannot be shown: {reason}.")
             return None
         finally:
             self._paused_s += monotonic() - began
@@ -245,7 +247,7 @@ class Tracing:
         pickled = pickle.dumps({key: snapshot[key] for key in ("segments", "device_traces")}, 4) if snapshot else b""
         if len(pickled) > _LARGEST_SNAPSHOT_BYTES:
             pickled = b""
-            self._notes.append("There are no lines: the job's own history is over 1 GiB.")
+            self._notes.append("Source lines cannot be shown: the job's own history is over 1 GiB.")
         if sources.edited:
             self._notes.append(f"{min(sources.edited)} has changed since the job began, so its text is left out.")
         start, end = self._bounds if len(self._bounds) == 2 else (self._began, ended)

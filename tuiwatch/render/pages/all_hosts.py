@@ -26,7 +26,10 @@ def cluster_title(cluster: ClusterSummary) -> Row:
 def cluster_findings(cluster: ClusterSummary, width: int) -> list[Row]:
     rows = findings_page(cluster.findings, width)
     if silent := sum(node.error is not None for node in cluster.nodes):
-        rows += [BLANK, *wrap(f"Nothing is known of {plural(silent, 'host')} without a link.", width, "red")]
+        rows += [
+            BLANK,
+            *wrap(f"There are no readings from {plural(silent, 'host')} while it is not connected.", width, "red"),
+        ]
     return rows
 
 

@@ -10,10 +10,19 @@ Section = tuple[str, Sequence[tuple[str, str]]]
 
 _TWO_COLUMNS = 130
 _TERMS = (
-    (GPU_MEMORY, "what nvidia-smi shows: reserved, plus the CUDA context and libraries"),
-    ("Tensors", "allocated by PyTorch now; Peak is the most ever, between samples too"),
-    ("Reserved", "allocated, plus PyTorch's cache (═ in a GPU's bar)"),
-    ("Kept", "activations held for backward; Transient is the most that a call adds"),
+    ("Hook", "the part of tuiwatch inside your job; tuiwatch run adds it"),
+    ("Stage", "a part of the loop: forward, backward, optimizer or eval"),
+    ("Allocated", "memory that tensors use now; the Tensors column"),
+    ("Peak", "the most ever allocated, even between two samples"),
+    ("Cache", "freed memory that PyTorch keeps to reuse (═ in a bar)"),
+    ("Reserved", "all that PyTorch has taken from the GPU: allocated + cache"),
+    ("Outside", "memory that is not PyTorch's: the CUDA context, libraries"),
+    (GPU_MEMORY, "what nvidia-smi shows for a process: reserved + outside"),
+    ("Cap", "a limit that the job has set on its own GPU memory"),
+    ("OOM", "an out-of-memory error"),
+    ("kept", "in a bar: other tensors that stay from step to step"),
+    ("Kept", "of a layer: the activations that it saves for backward"),
+    ("Transient", "of a layer: the most memory that one call of it adds"),
     ("▼ × ▾", "in a graph: a new peak, an OOM, a mark"),
     ("~", "a guess: the driver's figure was matched to the job by its size"),
     ("N/A", "unknown, which is not 0"),

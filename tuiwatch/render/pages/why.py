@@ -92,16 +92,18 @@ def _blocks(
             beneath = (spans for call in shown for spans in call_rows(call, device, width))
             yield Block([*line_rows(line, device, width, (mark, "dim")), *beneath], key)
         if cause := _gradients_of(device):
-            text = f"Backward's tensors are as large as those of {short_place(cause)}, so probably their gradients."
+            text = f"The tensors made in backward are probably gradients for {short_place(cause)}: their sizes match."
             yield Block(wrap(text, width, lead=("  → ", "bold")))
         if holders := device.holders:
             aside = row((f"{size(holders.allocated_bytes)} allocated", "dim"))
             table = holder_rows(holders, width, max(most(device), 5))
-            yield Block([BLANK, rule(f"Holders on {name}", width, aside), *table])
+            yield Block([BLANK, rule(f"Variables holding memory on {name}", width, aside), *table])
         if rest := _history(device, width, with_segments=why.pid is None):
             yield Block(rest)
     notes = (
-        [*why.notes, *([_cost(why)] if why.cost else [])] if why.devices or why.notes else ["It has nothing on a GPU."]
+        [*why.notes, *([_cost(why)] if why.cost else [])]
+        if why.devices or why.notes
+        else ["The job has no tensors on a GPU."]
     )
     if notes:
         yield Block(
@@ -151,4 +153,4 @@ def _cost(why: Why) -> str:
     slower = (
         f", and ran slower for {duration(why.cost.traced_s)} to record {events} events" if why.cost.traced_s else ""
     )
-    return f"For this, the job was paused for {duration(why.cost.paused_s)}{slower}."
+    return f"To answer, the job was paused for {duration(why.cost.paused_s)}{slower}."

@@ -13,10 +13,10 @@ _PARTS = (
     ("buffers", "buf", ("▪", "blue")),
     ("gradients", "grads", ("▒", "magenta")),
     ("optimizer", "optim", ("░", "yellow")),
-    ("kept between steps", "kept", ("▃", "red")),
+    ("tensors kept between steps", "kept", ("▃", "red")),
     ("activations", "act", ("█", "cyan")),
     ("cache", "cache", ("═", "green")),
-    ("outside", "outside", ("○", "dim")),
+    ("outside PyTorch", "outside", ("○", "dim")),
 )
 
 
@@ -27,7 +27,7 @@ def breakdown_rows(device: Allocator, width: int, *, compact: bool = False) -> l
     title = row(("─ ", "dim"), ("Breakdown ", "bold")) if compact else BLANK
     stacked = (*title, *_bar(amounts, total, width - row_width(title)))
     if not compact:
-        known = ((amount, part) for amount, part in parts if amount or (amount is None and part[0] == "outside"))
+        known = ((amount, part) for amount, part in parts if amount or (amount is None and part[1] == "outside"))
         return [
             stacked,
             *flow([row(mark, " ", *labelled(name, size(amount))) for amount, (name, _, mark) in known], width),

@@ -89,7 +89,7 @@ def _post_mortem(job: Job, event: Event, width: int) -> list[Row]:
         return wrap(text, width, style, (label.ljust(_LABEL_WIDTH), "dim"))
 
     when = ", ".join(filter(None, (outcome(job, event), clock(event.time))))
-    request = size(event.bytes) + (f" in {event.stage}" if event.stage else ", outside every stage")
+    request = size(event.bytes) + (f" in {event.stage}" if event.stage else ", not in any stage")
     rows = [rule(f"Out of memory, {clean(event.device or 'GPU')}", width, row((when, "red")))]
     rows += fact("Request", request + ("" if event.step is None else f", at step {event.step}"))
     if oom := event.oom:
@@ -97,11 +97,11 @@ def _post_mortem(job: Job, event: Event, width: int) -> list[Row]:
             rows += fact("Line", f"{place.file}:{place.line}" + (f", in {place.function}" if place.function else ""))
             rows += fact("", place.code, "cyan") if place.code else []
         held = breakdown_rows(oom.allocator, max(1, width - _LABEL_WIDTH))
-        rows += [row((("" if y else "Held").ljust(_LABEL_WIDTH), "dim"), *spans) for y, spans in enumerate(held)]
+        rows += [row((("" if y else "In use").ljust(_LABEL_WIDTH), "dim"), *spans) for y, spans in enumerate(held)]
         rows += fact("Card", _card(oom)) + fact("Others", _others(oom))
     if found := diagnose(job, event):
-        why = found.explanation
-        rows += fact("Cause", why if found.reason == "fragmentation" else f"{found.cause}: {why}", "bold red")
+        names_no_cap = found.cause == "cap" and " cap" not in found.explanation
+        rows += fact("Cause", found.explanation + "; the job then reached its own cap" * names_no_cap, "bold red")
         rows += fact("Advice", found.advice, "bold")
     return rows + (_what_held_it(event.oom, event.time, width) if event.oom else [])
 
@@ -110,10 +110,10 @@ def _what_held_it(oom: Oom, time: float, width: int) -> list[Row]:
     if (holders := oom.holders) is None:
         return []
     when = f", as found at an OOM {duration(round(time - holders.time))} earlier" if time - holders.time > 0.5 else ""
-    rows = [row((f"Holders{when}", "dim")), *holder_rows(holders, width, len(holders.largest))]
+    rows = [row((f"Variables holding memory{when}", "dim")), *holder_rows(holders, width, len(holders.largest))]
     if oom.lines:
         device = DeviceWhy(holders.device, sum(line.bytes for line in oom.lines), lines=oom.lines)
-        rows += [row((f"Lines{when}", "dim")), lines_heading(oom.lines)]
+        rows += [row((f"Lines that allocated it{when}", "dim")), lines_heading(oom.lines)]
         rows += [spans for line in oom.lines for spans in line_rows(line, device, width)]
     return rows
 
@@ -126,7 +126,7 @@ def _card(oom: Oom) -> str:
 def _others(oom: Oom) -> str:
     if oom.neighbours:
         return ", ".join(f"{neighbour_name(each)} {size(each.used_bytes)}" for each in oom.neighbours)
-    return f"about {size(oom.others_bytes)}, of no process that can be seen" if oom.others_bytes else "none"
+    return f"about {size(oom.others_bytes)}, used by processes that are not visible" if oom.others_bytes else "none"
 
 
 def events_pane(job: Job, width: int, most: int | None = None) -> list[Row]:

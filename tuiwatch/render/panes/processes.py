@@ -164,7 +164,7 @@ def hook_notes(process: Process, width: int) -> list[Row]:
 
 def hook_hint(width: int) -> list[Row]:
     return [
-        *wrap("For stages, layers and why, start it with", width, "dim"),
+        *wrap("To see its stages, layers and variables, start it with", width, "dim"),
         row(("  tuiwatch run COMMAND", "cyan")),
         *wrap("or add to its script:", width, "dim"),
         row(("  import tuiwatch", "cyan")),

@@ -48,7 +48,7 @@ def slow_rank_rows(slow: SlowRank | None, width: int) -> list[Row]:
         return []
     doing = "waiting for data" if slow.stage == DATA else f"in {slow.stage}"
     text = f"The others wait for rank {slow.rank}. It spends {duration(slow.seconds)} of a {duration(slow.step_s)} step"
-    text += f" {doing}, and they at most {duration(slow.others_s)} ({slow.clock} time)."
+    text += f" {doing}, while the others spend at most {duration(slow.others_s)} ({slow.clock} time)."
     return wrap(text, width, lead=(f"{_SLOW_MARK} ", "yellow"))
 
 

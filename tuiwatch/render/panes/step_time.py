@@ -35,7 +35,7 @@ _MARKS = {
     OTHER: ("═", "dim"),
 }
 _OTHER_MARK = ("▓", "blue")
-_GPU_RUNS_BEHIND = "The GPU runs behind the CPU; tuiwatch run --timing reads its clock."
+_GPU_RUNS_BEHIND = "Timed on the CPU. To time the GPU, use tuiwatch run --timing."
 _TITLE = "A recent step"
 _NOTABLE_SHARE = 0.2
 _GRAPH_ROWS = 4
@@ -71,7 +71,11 @@ def step_page(job: Job, width: int) -> list[Row]:
     rows: list[Row] = []
     if timing := job.timing:
         rows += [_heading(_TITLE, job, timing, width), *(_bar(timing, clock, width) for clock in _clocks(timing))]
-        rows += _table(timing, width) if timing.stages else wrap("Several threads train, so it is not split.", width)
+        rows += (
+            _table(timing, width)
+            if timing.stages
+            else wrap("Several threads train, so the step is not split by stage.", width)
+        )
         rows += [*cpu_only_note(job, width), *_loader(timing, width)]
         rows += [spans for text in _remarks(job, timing) for spans in wrap(text, width)]
     return rows + step_graph(job.step_times, width)
@@ -80,8 +84,8 @@ def step_page(job: Job, width: int) -> list[Row]:
 def _remarks(job: Job, timing: Timing) -> Iterator[str]:
     """Losses that no finding tells of."""
     if timing.epoch_start_share >= _NOTABLE_SHARE:
-        text = f"Besides, {timing.epoch_start_share:.0%} of the run has gone to the time between epochs."
-        restarts = " If the workers start anew for each, set persistent_workers=True."
+        text = f"In addition, {timing.epoch_start_share:.0%} of the run was spent between epochs."
+        restarts = " If the workers restart for each epoch, set persistent_workers=True."
         yield text + restarts * bool(timing.loader and timing.loader.workers)
     if timing.starved_steps and job.ending and job.devices and not has_gpu_times(timing):
         yield f"If the GPU was idle during the wait for data, this would help: {loader_advice(timing.loader)}"

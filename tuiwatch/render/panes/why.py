@@ -66,7 +66,7 @@ def line_rows(line: AllocationLine, device: DeviceWhy, width: int, mark: Span = 
         row(*_figures(held, device.peak_bytes or 0, None, "dim"), " " * (row_width(lead) - 24), (name, "dim"))
         for name, held in _before(line, device)
     )
-    return [row(*lead, "from before the trace"), *parts]
+    return [row(*lead, "allocated before tracing began"), *parts]
 
 
 def _before(line: AllocationLine, device: DeviceWhy) -> list[tuple[str, int]]:
@@ -99,9 +99,12 @@ def holder_rows(holders: Holders, width: int, most: int) -> list[Row]:
         else:
             rows += [first, *wrap(remark[0], width, remark[1], (" " * min(row_width(lead), width // 3), ""))]
     rest = (
-        ("under other names", holders.smaller_bytes + sum(each.bytes for each in holders.largest if each not in shown)),
+        (
+            "in smaller variables",
+            holders.smaller_bytes + sum(each.bytes for each in holders.largest if each not in shown),
+        ),
         ("models and optimizers", holders.model_bytes),
-        ("no name found" + " in the time allowed" * holders.is_cut_short, holders.unnamed_bytes),
+        ("no variable found" + " in the time allowed" * holders.is_cut_short, holders.unnamed_bytes),
     )
     return rows + [
         row(*_figures(held, total, None, "dim"), (name, "dim")) for name, held in rest if held or "found" in name

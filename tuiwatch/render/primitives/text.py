@@ -21,6 +21,9 @@ _DRAWING_IN_ASCII = "-|+++-=#=*._.,:=+##%+:v^<>>vx~><^v><~ -*o`|..''#"
 _TO_ASCII = str.maketrans(_DRAWING, _DRAWING_IN_ASCII)
 _NARROW = frozenset(_DRAWING).union(map(chr, range(32, 127)))
 _UNUSUAL = re.compile(r"[^ -~]")
+_SPACE_IN_A_SIZE = re.compile(r"(?<=\d) (?=(?:[KMGT]i)?B\b)")
+_GLUE = "\ue000"
+"""Stands for a space at which no line may break. Rich breaks at a no-break space, and `clean` escapes this one."""
 _LONGEST_PARAGRAPH = 20_000
 _ESCAPES = {"\n": "\\n", "\r": "\\r", "\t": "\\t", "\x1b": "\\e"}
 
@@ -145,7 +148,8 @@ def _lines(text: str, width: int) -> list[str]:
     from rich.console import Console  # slow to import, and most snapshots wrap nothing
     from rich.text import Text
 
-    return [line.plain.rstrip(" ") for line in Text(text).wrap(Console(), width)]
+    lines = Text(_SPACE_IN_A_SIZE.sub(_GLUE, text)).wrap(Console(), width)
+    return [line.plain.replace(_GLUE, " ").rstrip(" ") for line in lines]
 
 
 def flow(items: Iterable[Row], width: int, gap: str = "  ") -> list[Row]:

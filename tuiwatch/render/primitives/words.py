@@ -24,12 +24,15 @@ def ending_words(ending: Ending) -> str:
     if ending.oom_killed:
         how = "was probably" if ending.oom_evidence == "cgroup" else "may have been"
         whose = "its cgroup's" if ending.oom_evidence == "cgroup" else "the machine's"
-        who = how if ending.killed else f"failed on losing a worker, which {how}"
+        who = how if ending.killed else f"failed because it lost a worker, which {how}"
         return f"{who} killed for lack of RAM: {whose} count of the kernel's OOM kills rose as it died."
     if ending.killed and ending.oom_evidence:
-        return "ended without a last word, perhaps for lack of RAM: its cgroup has had an OOM kill since it began."
+        return (
+            "ended abruptly, perhaps for lack of RAM: "
+            "the kernel's OOM killer has ended a process in its cgroup since the job began."
+        )
     if ending.killed:
-        return "ended without a last word (killed?)."
+        return "ended abruptly, with no exception or normal exit. It was probably killed."
     return f"failed: {crop(clean(ending.error[:1000]), 240)}" if ending.error else "ended with no uncaught error."
 
 

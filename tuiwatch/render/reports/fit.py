@@ -11,8 +11,8 @@ from tuiwatch.units import duration, exact_count, mib, short_size, size
 
 _Field = tuple[str, Callable[[Trial], str]]
 
-_LEGEND = "Sizes are MiB. After a verdict stands the card's headroom, or the least that is missing."
-_RERUN = "* Settled by a run under that card's cap."
+_LEGEND = "Sizes are MiB. The number after a verdict is the memory left over, or the least that is missing."
+_RERUN = "* Checked by another run, with memory limited to that card's size."
 _TIGHT = "Tight: the trial fitted, but a long run keeps more cache than a few steps do, and may not."
 
 
@@ -101,7 +101,7 @@ def _best_for(fit: Fit, card: Card) -> str:
         return f"On {card.name}, {tight}"
     verdict = best.verdicts[card.name]
     spare = "only just" if verdict.rerun else f"with {size(verdict.headroom_bytes)} to spare"
-    text = f"On {card.name}, the most demanding that fits is {best.config}, {spare}."
+    text = f"On {card.name}, the largest configuration that fits is {best.config}, {spare}."
     return text if best is fitting[0] else f"{text} {tight}"
 
 

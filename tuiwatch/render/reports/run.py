@@ -128,7 +128,7 @@ def _fate(rank: Rank, recorded: bool) -> str:
             f"After {age}, PID {job.pid} {'was still running at the last sample' if recorded else 'is still running'}."
         )
     if recorded:
-        return f"After {age}, PID {job.pid} was seen no more."
+        return f"After {age}, PID {job.pid} no longer appeared in the recording."
     return f"Whether PID {job.pid} still runs is unknown: it is on another host, and had run for {age}."
 
 
