@@ -17,6 +17,8 @@ _SHAPE = (
     r"|eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]*)|(?<=\b[Bb]earer )[\w.~+/=-]{8,}"
 )
 _URL_PASSWORD = r"(://[^\s/:@]*:)[^\s/]+(?=@)"
+_URL = r"""(://)([^\s/]*@)?([^\s/?#"']*)((?:[^\s"']|["'](?=\w))*)"""
+_NOTIFY = "--notify"
 _OPTION = r"--?[A-Za-z][\w.-]*"
 _ASSIGNMENT = r"""(?<![\w.-])(?:(-[\w.-]+)[ \t]+(?!--)|([\w.-]+)(?:\\?["']?=|\\?["']:[ \t]*|:[ \t]+))"""
 _QUOTED = r""""(?:\\.|[^"\\])*"|'[^']*'"""
@@ -75,6 +77,11 @@ def mask_command(argv: Iterable[str]) -> tuple[str, ...]:
     return tuple(_mask(text, before, titled) for before, text in zip(("", *arguments), arguments, strict=False))
 
 
+def mask_urls(text: str) -> str:
+    """Leaves only their hosts, since a webhook's path is its password."""
+    return re.sub(_URL, lambda url: f"://{f'{MASK}@' * bool(url[2])}{url[3]}{f'/{MASK}' * bool(url[4])}", text)
+
+
 def mask_variable(name: str, value: str) -> tuple[str, str]:
     """Stricter than for arguments, since an environment is where secrets are kept."""
     words = [word.lower() for word in re.findall(_WORD, name)]
@@ -98,6 +105,11 @@ def _mask(argument: str, before: str, titled: bool) -> str:
         return MASK
     if not _has_hint(argument):
         return argument
+    if before == _NOTIFY:
+        argument = mask_urls(argument)
+    elif _NOTIFY in argument:
+        start, option, rest = argument.partition(_NOTIFY)
+        argument = start + option + mask_urls(rest)
     name, equals, value = argument.partition("=")
     is_script = titled or (after_option and re.fullmatch(_SHELL_SWITCH, before))
     if value and not is_script and re.fullmatch(r"[\w.+-]+", name) and is_secret_name(name):

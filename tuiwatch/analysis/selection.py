@@ -19,7 +19,9 @@ class Selection(NamedTuple):
         if not (self.gpus or self.users or self.pids):
             return frame
         processes = tuple(filter(self._includes, frame.processes))
-        frame = replace(frame, processes=processes, hidden_processes=len(frame.processes) - len(processes))
+        hidden = [each for each in frame.processes if not self._includes(each)]
+        in_use = tuple(sorted({use.index for each in hidden for use in each.gpus if use.computes}))
+        frame = replace(frame, processes=processes, hidden_processes=len(hidden), gpus_of_hidden=in_use)
         if not self.gpus:
             return frame
         gpus = tuple(gpu for gpu in frame.gpus if gpu.index in self.gpus)

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 LOOK_KEYS = ("sort", "reverse", "theme", "hide")
 """Those that no flag sets."""
 _SWITCHES = ("ascii", "mouse", "readonly", "reverse", "read_counters")
-_LISTS = ("gpu", "user", "pid", "hosts", "hostfile", "hide")
+_ALERTS = ("notify", "notify_on")
+_LISTS = ("gpu", "user", "pid", "hosts", "hostfile", "hide", *_ALERTS)
 _PATHS = ("record", "hostfile")
 _KEYS = (*_SWITCHES, *_LISTS, "interval", "record", "ssh", "remote", "sort", "theme")
 _LARGEST_BYTES = 1 << 20
@@ -50,6 +51,29 @@ def with_settings(parser: argparse.ArgumentParser, words: Sequence[str]) -> argp
             arguments.from_file.append(key)
     _apply_read_counters(settings)
     return arguments
+
+
+def with_alert_settings(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> argparse.Namespace:
+    """For `record` and `run`. A file that asks for no alerts is not parsed, so it cannot keep a job from starting."""
+    arguments.from_file = []
+    if arguments.notify != ["off"] and _sets_alerts(config_path()):
+        for key, value in _read(config_path()).items():
+            if key in _ALERTS and getattr(arguments, key) is None:
+                setattr(arguments, key, _checked_or_refused(key, value, parser))
+                arguments.from_file.append(key)
+    return arguments
+
+
+def _sets_alerts(path: str) -> bool:
+    if not os.path.isfile(path):
+        return False
+    try:
+        with open(path, "rb") as file:
+            return any(
+                line.lstrip(b"\xef\xbb\xbf \t\"'").startswith(b"notify") for line in file.readlines(_LARGEST_BYTES)
+            )
+    except OSError:
+        return False
 
 
 def apply_shared_settings() -> None:
@@ -110,6 +134,8 @@ def _checked(key: str, value: object, parser: argparse.ArgumentParser | None) ->
             raise ValueError(f"expected true or false, not {value!r:.80}")
         return value
     values = value if isinstance(value, list) and key in _LISTS else [value]
+    if key == "notify" and not all(isinstance(each, str) for each in values):
+        raise ValueError("expected a list of texts in quotes")  # without the value, which may hold a webhook's URL
     if not all(type(each) in (str, int, float) for each in values):
         raise ValueError(
             f"expected {'a list of words or numbers' if key in _LISTS else 'one value'}, not {value!r:.80}"
@@ -123,7 +149,7 @@ def _checked(key: str, value: object, parser: argparse.ArgumentParser | None) ->
     if parser is None:
         return None
     parser.exit_on_error = False  # type: ignore[attr-defined,unused-ignore]
-    return getattr(parser.parse_args([f"--{key}={text}" for text in texts]), key)
+    return getattr(parser.parse_args([f"--{key.replace('_', '-')}={text}" for text in texts]), key)
 
 
 def _choices(key: str) -> Collection[str]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from tuiwatch.collect.jobs.namespaces import Resolution
 from tuiwatch.collect.nvidia.device import GpuReading
+from tuiwatch.model.frame import UNLISTED
 from tuiwatch.units import named_gpus
 
 _NOTES: tuple[tuple[Callable[[GpuReading], bool], str], ...] = (
@@ -33,7 +34,7 @@ def notes(readings: Sequence[GpuReading]) -> Iterator[str]:
             yield text.format(gpus=named_gpus(indices))
     for error in dict.fromkeys(reading.listing.error for reading in readings if reading.listing.error):
         indices = [reading.gpu.index for reading in readings if reading.listing.error == error]
-        yield f"The driver does not list the processes on {named_gpus(indices)}: {error}."
+        yield f"{UNLISTED} {named_gpus(indices)}: {error}."
 
 
 def namespace_notes(resolution: Resolution) -> Iterator[str]:

@@ -3,6 +3,7 @@
 import os
 import re
 import time
+from collections.abc import Callable
 from contextlib import closing, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from tuiwatch.analysis.distributed import alone
 from tuiwatch.analysis.selection import Selection
 from tuiwatch.files import create_new
+from tuiwatch.live.alerts import notifying_on_screen
 from tuiwatch.live.recorder import Recorder, Recorders
 from tuiwatch.model.cluster import Cluster
 from tuiwatch.model.recording import Header
@@ -22,13 +24,16 @@ from tuiwatch.tui.state.player import Player
 
 if TYPE_CHECKING:
     from tuiwatch.collect.remote.remotes import Remotes
+    from tuiwatch.notify.receivers import Wishes
 
 _FIRST_SCREEN_S = 0.5
 _SAMPLE_TIMEOUT_S = 1.0
 _REPLAY_TICK_S = 0.25
 
 
-def watch_this_host(selection: Selection, interval_s: float, record: str | None, preferences: Preferences) -> int:
+def watch_this_host(
+    selection: Selection, interval_s: float, record: str | None, preferences: Preferences, wishes: "Wishes | None"
+) -> int:
     """Each of these returns the exit status. A replay needs no NVML, so each imports its own source."""
     from tuiwatch.collect.collector import Collector
     from tuiwatch.collect.host.inspection import Identities, ProcessTreeReader, read_environment
@@ -46,7 +51,8 @@ def watch_this_host(selection: Selection, interval_s: float, record: str | None,
         return alone(recorder.passing(selection.apply(frame)) if recorder else selection.apply(frame))
 
     identities = Identities()
-    recording = nullcontext() if record is None else closing(Recorder(record, Header(os.uname().nodename)))
+    header = Header(os.uname().nodename, filtered=any(selection))
+    recording = nullcontext() if record is None else closing(Recorder(record, header))
     with recording as recorder, Collector() as collector, closing(ProcessTreeReader(identities)) as trees:
         actions = Actions(
             show_details=collector.show_details,
@@ -57,10 +63,12 @@ def watch_this_host(selection: Selection, interval_s: float, record: str | None,
             **_asking(),
         )
         host = HostState(preferences, actions, rewind=Rewind())
-        return run_monitor(ClusterState(preferences, save_snapshot, host), sample, interval_s)
+        return _watch(ClusterState(preferences, save_snapshot, host), sample, interval_s, wishes)
 
 
-def watch_hosts(remotes: "Remotes", interval_s: float, record: str | None, preferences: Preferences) -> int:
+def watch_hosts(
+    remotes: "Remotes", interval_s: float, record: str | None, preferences: Preferences, wishes: "Wishes | None"
+) -> int:
     def actions(target: str) -> Actions:
         return Actions(**_asking(target, remotes.ssh, remotes.remote))
 
@@ -68,12 +76,19 @@ def watch_hosts(remotes: "Remotes", interval_s: float, record: str | None, prefe
         remotes.wait(_FIRST_SCREEN_S)
         sample = (lambda: recorders.passing(remotes.sample())) if recorders else remotes.sample
         # However slow the samples, a host that connects or fails shows within a second.
-        return run_monitor(ClusterState(preferences, save_snapshot, actions_on=actions), sample, min(interval_s, 1.0))
+        return _watch(
+            ClusterState(preferences, save_snapshot, actions_on=actions), sample, min(interval_s, 1.0), wishes
+        )
 
 
 def watch_replay(player: Player, preferences: Preferences) -> int:
     cluster = ClusterState(preferences, save_snapshot, HostState(preferences, player=player))
     return run_monitor(cluster, lambda: alone(player.shown()[0]), _REPLAY_TICK_S)
+
+
+def _watch(cluster: ClusterState, sample: Callable[[], Cluster], interval_s: float, wishes: "Wishes | None") -> int:
+    with notifying_on_screen(wishes, cluster) as passing:
+        return run_monitor(cluster, lambda: passing(sample()), interval_s)
 
 
 def _asking(*where: Any) -> dict[str, Any]:

@@ -7,11 +7,13 @@ import time
 from contextlib import closing
 from itertools import chain
 
+from tuiwatch.analysis.distributed import alone
 from tuiwatch.analysis.selection import Selection
 from tuiwatch.collect.collector import Collector
 from tuiwatch.collect.remote.remotes import Remotes
 from tuiwatch.console import say
 from tuiwatch.errors import FAILED, UserError
+from tuiwatch.live.alerts import Passing
 from tuiwatch.live.recorder import Recorder, Recorders
 from tuiwatch.model.cluster import CONNECTING, Cluster
 from tuiwatch.model.recording import Header
@@ -20,7 +22,9 @@ from tuiwatch.sampling import every, stop_on
 _STOPPING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-def record_this_host(selection: Selection, directory: str, interval_s: float, duration_s: float) -> None:
+def record_this_host(
+    selection: Selection, directory: str, interval_s: float, duration_s: float, *, alerts: Passing
+) -> None:
     stopping = stop_on(*_STOPPING_SIGNALS)
     with Collector() as collector:
         frames = (collector.sample() for _ in every(interval_s, stopping, duration_s))
@@ -28,19 +32,20 @@ def record_this_host(selection: Selection, directory: str, interval_s: float, du
         with closing(Recorder(directory, Header(os.uname().nodename))) as recorder:
             say(f"Recording into {recorder.path}. Ctrl-C stops.")
             for frame in chain([first], frames):
-                recorder.add(selection.apply(frame))
+                recorder.add(chosen := selection.apply(frame))
+                alerts(alone(chosen))
                 if recorder.error:
                     raise UserError(f"{recorder.error}.", FAILED)
 
 
-def record_hosts(remotes: Remotes, directory: str, interval_s: float, duration_s: float) -> Cluster:
+def record_hosts(remotes: Remotes, directory: str, interval_s: float, duration_s: float, *, alerts: Passing) -> Cluster:
     """Returns the last sample."""
     stopping, end = stop_on(*_STOPPING_SIGNALS), math.inf
     failing: set[str] = set()
     with closing(Recorders(directory)) as recorders, remotes:
         say(f"Recording into {directory}, a file a host. Ctrl-C stops.")
         for _ in every(min(interval_s / 4, 0.25), stopping):
-            recorders.passing(nodes := remotes.sample())
+            recorders.passing(nodes := alerts(remotes.sample()))
             if recorders.error:
                 raise UserError(f"{recorders.error}.", FAILED)
             for node in nodes:

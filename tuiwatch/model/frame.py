@@ -7,6 +7,9 @@ from tuiwatch.model.gpu import Driver, Gpu
 from tuiwatch.model.host_memory import HostMemory
 from tuiwatch.model.job import Allocator, Event, Group, Job
 
+UNLISTED = "The driver does not list the processes on"
+"""How a frame's note begins if a GPU answers, but not about its processes."""
+
 
 @dataclass(frozen=True, slots=True)
 class GpuUse:
@@ -149,6 +152,8 @@ class Frame:
     """In the last frame of a recorded job. Below 0, the signal that ended it."""
     hidden_processes: int = 0
     """How many the user's options have left out."""
+    gpus_of_hidden: tuple[int, ...] = ()
+    """The GPUs on which those compute."""
 
     def gpu(self, index: int | None) -> Gpu | None:
         return next((gpu for gpu in self.gpus if gpu.index == index), None)

@@ -139,9 +139,16 @@ class MonitorApp(App[None], inherit_bindings=False):
         if self._must_stop():
             self._quit()
         elif not self.is_stalled:
+            self._take_notices()
             self._draw()
         if self._early_input and self.has_drawn:
             self.call_later(self._handle_early_input)
+
+    def _take_notices(self) -> None:
+        while self.cluster.notices:
+            self.message, rings = self.cluster.notices.popleft()
+            if rings and self._link:
+                self._link.terminal.ring()
 
     async def _handle_early_input(self) -> None:
         while self._early_input and not self._quitting:

@@ -92,6 +92,10 @@ class Terminal:
         if self._entered and text != self._last_text:
             self._write(text)
 
+    def ring(self) -> None:
+        self._unsent += b"\a"
+        self.flush()
+
     def flush(self) -> None:
         try:
             while self._unsent:

@@ -9,6 +9,7 @@ import argparse
 import os
 from collections.abc import Sequence
 
+from tuiwatch.cli.alerts import add_alerts, wishes_of
 from tuiwatch.cli.config import LOOK_KEYS, add_screen_options, config_path, preferences_of, with_settings
 from tuiwatch.cli.filters import add_filters, selection_of
 from tuiwatch.cli.hosts import add_hosts, names_hosts, remotes_of
@@ -34,6 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--record", metavar="DIR", help="also record what is watched")
     add_filters(parser)
     add_hosts(parser)
+    add_alerts(parser)
 
 
 def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
@@ -45,9 +47,9 @@ def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Nam
         parser.error(f"unknown option {first!r}. It is a setting: put {first[2:]} = ... in {config_path()}")
     refuse_strays(parser, strays, "A command comes before its options, as in: tuiwatch snapshot --json")
     arguments = with_settings(parser, words)
-    # The file's word on how to reach hosts, or where to record, is no request to do so now.
+    # The file's word on how to reach hosts, where to record or whom to tell, is no request to do so now.
     unused = [] if arguments.hosts or arguments.hostfile else ["ssh", "remote"]
-    for key in {*unused, *["record"] * _prints_once(arguments)}.intersection(arguments.from_file):
+    for key in {*unused, *["record", "notify"] * _prints_once(arguments)}.intersection(arguments.from_file):
         setattr(arguments, key, None)
     return arguments
 
@@ -62,10 +64,13 @@ def run(arguments: argparse.Namespace) -> int:
 
         if arguments.record is not None:
             raise UserError("--record needs the live screen. Without one, use: tuiwatch record DIR")
+        if arguments.notify:
+            raise UserError("--notify needs the live screen. Without one, use: tuiwatch record DIR --notify WHERE")
         return snapshot.run(argparse.Namespace(**vars(arguments), json=False, output=None, width=DEFAULT_WIDTH))
     from tuiwatch.live.monitor import watch_hosts, watch_this_host
 
     interval_s, record, preferences = arguments.interval, arguments.record, preferences_of(arguments)
+    wishes = wishes_of(arguments)
     if names_hosts(arguments):
-        return watch_hosts(remotes_of(arguments, interval_s), interval_s, record, preferences)
-    return watch_this_host(selection_of(arguments), interval_s, record, preferences)
+        return watch_hosts(remotes_of(arguments, interval_s), interval_s, record, preferences, wishes)
+    return watch_this_host(selection_of(arguments), interval_s, record, preferences, wishes)

@@ -10,15 +10,18 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
+from tuiwatch.cli.alerts import add_alerts, wishes_of
+from tuiwatch.cli.config import with_alert_settings
 from tuiwatch.cli.options import number, parse_size_option
 from tuiwatch.launch.command import HookOptions, become, prepare
 
 EXAMPLES = """\
   tuiwatch run train.py --batch 32        then open tuiwatch in another terminal
   tuiwatch run --reserve 1GiB -m train    leave 1 GiB of each card free
+  tuiwatch run --notify bell train.py     ring when it ends or runs into trouble
   tuiwatch run torchrun --nproc-per-node 4 train.py"""
 
-_TAKE_A_VALUE = ("--reserve", "--fraction", "--record", "--metric")
+_TAKE_A_VALUE = ("--reserve", "--fraction", "--record", "--metric", "--notify", "--notify-on")
 _A_FRACTION = "a number above 0 and at most 1, such as 0.9"
 
 
@@ -34,6 +37,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--trace", action="store_true", help="keep the line that made each tensor, for an OOM to list")
     add("--timing", action="store_true", help="time stages on the GPU's clock too, with CUDA events")
     add("--passive", action="store_true", help="leave the allocator's peaks alone; some become bounds")
+    add_alerts(parser)
 
 
 def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
@@ -44,21 +48,24 @@ def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Nam
     arguments = parser.parse_args(words[:end])
     if arguments.metric and arguments.record is None:
         parser.error("--metric needs --record DIR, where its numbers are kept")
+    if arguments.notify_on and set(arguments.notify_on) == {"free"}:
+        parser.error("run tells only of its own job. For free GPUs, use: tuiwatch --notify WHERE --notify-on free")
     arguments.command = words[end + 1 :] if "--" in words[end : end + 1] else words[end:]
-    return arguments
+    return with_alert_settings(parser, arguments)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    wishes = wishes_of(arguments)
     switches = arguments.passive, arguments.layers, arguments.trace, arguments.timing
     launch = prepare(arguments.command, HookOptions(arguments.reserve, arguments.fraction, *switches))
     if launch.warning and sys.stderr:
         with suppress(OSError):
             print(f"tuiwatch: {launch.warning}", file=sys.stderr, flush=True)
-    if arguments.record is None:
+    if arguments.record is None and wishes is None:
         become(launch)
-    from tuiwatch.launch.recorded_job import run_recorded
+    from tuiwatch.launch.child_job import run_as_child
 
-    return run_recorded(launch, arguments.record, arguments.metric)
+    return run_as_child(launch, arguments.record, arguments.metric, wishes)
 
 
 def _metric(text: str) -> tuple[str, re.Pattern[str]]:

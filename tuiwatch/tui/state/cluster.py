@@ -29,7 +29,8 @@ class ClusterState:
         self.preferences, self.save_snapshot, self.only = preferences, save_snapshot, only
         self._actions_on = actions_on
         self.arrived: deque[Cluster] = deque()
-        """The one thing that another thread may touch."""
+        self.notices: deque[tuple[str, bool]] = deque()
+        """Messages, and whether each rings the bell. Another thread may touch only these two queues."""
         self.has_frames = self.paused = False
         self.cursor = self.rank = 0
         """A place among the hosts and then the jobs, and one among the open job's ranks."""

@@ -1,0 +1,45 @@
+"""`--notify` and `--notify-on`, for the monitor, `record` and `run`."""
+
+import argparse
+from typing import TYPE_CHECKING
+
+from tuiwatch.cli.options import nearest
+from tuiwatch.errors import UserError
+
+if TYPE_CHECKING:
+    from tuiwatch.notify.receivers import Wishes
+
+EVENTS = ("ended", "failed", "killed", "oom", "finding", "free")
+_OFF = "off"
+
+
+def add_alerts(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("alerts").add_argument
+    where = "bell, a webhook's URL, or a command that reads JSON; may be repeated; off overrides the settings file"
+    add("--notify", metavar="WHERE", action="append", help=where)
+    add("--notify-on", metavar="LIST", type=_events, action="extend", help=f"only some of: {','.join(EVENTS)}")
+
+
+def wishes_of(arguments: argparse.Namespace) -> "Wishes | None":
+    from_file = getattr(arguments, "from_file", ())
+    if not arguments.notify and arguments.notify_on and "notify_on" not in from_file:
+        raise UserError("--notify-on needs --notify, which says where alerts go.")
+    if not arguments.notify or _OFF in arguments.notify:
+        return None
+    from tuiwatch.cli.config import config_path
+    from tuiwatch.notify.receivers import Wishes, receiver_for
+
+    try:
+        receivers = tuple(map(receiver_for, dict.fromkeys(arguments.notify)))
+    except ValueError as error:
+        source = f"{config_path()}: notify" if "notify" in from_file else "--notify"
+        raise UserError(f"{source}: {error}.") from None
+    return Wishes(receivers, frozenset(arguments.notify_on or EVENTS))
+
+
+def _events(text: str) -> list[str]:
+    names = [name.strip() for name in text.lower().split(",")]
+    for name in (name for name in names if name not in EVENTS):
+        guess = nearest(name, EVENTS)
+        raise argparse.ArgumentTypeError(f"there is no event {name[:12]!r}. {guess}Choose from: {', '.join(EVENTS)}")
+    return names

@@ -1,0 +1,1 @@
+"""`--notify`: notices events in frames, and tells a bell, a webhook or a command of each, once."""

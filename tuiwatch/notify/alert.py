@@ -1,0 +1,92 @@
+"""One thing to tell, and its JSON."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import datetime, timezone
+from typing import NamedTuple
+
+from tuiwatch.analysis.findings import Finding
+from tuiwatch.model.frame import Process
+from tuiwatch.render.primitives.text import clean
+from tuiwatch.render.primitives.words import short_command
+
+JobKey = tuple[object, ...]
+
+_LONGEST_DETAIL = 1500
+
+
+class Member(NamedTuple):
+    """One process of a job."""
+
+    host: str
+    process: Process
+
+    @property
+    def is_rank(self) -> bool:
+        return self.process.group is not None and not self.process.is_unrelated_task
+
+    @property
+    def job_key(self) -> JobKey:
+        """The same for all the ranks of a job, and for processes that were launched together."""
+        group, job = self.process.group, self.process.job
+        if group and self.is_rank:
+            return group.key, self.host if group.one_host else None
+        return self.host, job.launch if job and job.launch else self.process.pid
+
+
+@dataclass(frozen=True, slots=True)
+class Alert:
+    events: tuple[str, ...]
+    """A job that dies of an OOM is two events in one alert."""
+    host: str
+    headline: str
+    details: tuple[str, ...] = ()
+    """These may quote a job's own words."""
+    members: Sequence[Member] = ()
+    """The first is the one that the details are about."""
+    gpus: tuple[int, ...] = ()
+    finding: Finding | None = None
+    exit_status: int | None = None
+    oom_killer: bool | None = None
+    time: float = field(default_factory=time.time)
+
+    @property
+    def lines(self) -> list[str]:
+        command = [short_command(each.process) for each in self.members[:1] if each.process.command]
+        advice = [self.finding.message, self.finding.advice] if self.finding else []
+        return [clean(line[:_LONGEST_DETAIL]) for line in (self.headline, *command, *self.details, *advice)]
+
+    def document(self) -> dict[str, object]:
+        first = self.members[0].process if self.members else None
+        found = self.finding
+        return {
+            "schema": 1,
+            "event": self.events[0],
+            "events": self.events,
+            "text": "\n".join(self.lines),
+            "time": datetime.fromtimestamp(self.time, timezone.utc).isoformat(timespec="seconds"),
+            "host": self.host,
+            "gpus": self.gpus,
+            "pid": first and first.pid,
+            "user": first and first.user,
+            "command": first and short_command(first, _LONGEST_DETAIL),
+            "processes": len(self.members),
+            "exit_status": self.exit_status,
+            "oom_killer": self.oom_killer,
+            "finding": found and {"kind": found.kind, "message": found.message, "advice": found.advice},
+        }
+
+
+def job_name(members: Sequence[Member]) -> str:
+    """`Job 4242 of ann on node-a`."""
+    host, process = members[0]
+    owner = f" of {process.user}" if process.user else ""
+    count = f" ({len(members)} processes)" if len(members) > 1 else ""
+    return f"Job {process.pid}{owner} on {host}{count}"
+
+
+def gpus_of(members: Sequence[Member]) -> tuple[int, ...]:
+    """Those on the first member's host."""
+    here = (each.process for each in members if each.host == members[0].host)
+    return tuple(sorted({index for process in here for index in process.gpu_indices}))

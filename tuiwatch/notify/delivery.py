@@ -1,0 +1,72 @@
+"""A queue and a thread for each receiver, so that a slow one holds up nothing else."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from tuiwatch.notify.alert import Alert
+from tuiwatch.notify.receivers import Receiver, Wishes
+from tuiwatch.units import plural
+
+Report = Callable[[str], None]
+
+_WAIT_AT_EXIT_S = 3.0
+_MOST_WAITING = 100
+
+
+class Delivery:
+    def __init__(self, wishes: Wishes, report: Report) -> None:
+        """`report` is told of each failure, on any thread."""
+        self._events = wishes.events
+        self._outboxes = [_Outbox(receiver, report) for receiver in wishes.receivers]
+
+    def send(self, alert: Alert, *, without: str | None = None) -> None:
+        """`without` is an event of this alert that has been told already."""
+        alert = replace(alert, events=tuple(event for event in alert.events if event != without))
+        if not self._events.isdisjoint(alert.events):
+            for outbox in self._outboxes:
+                outbox.add(alert)
+
+    def close(self) -> None:
+        deadline = time.monotonic() + _WAIT_AT_EXIT_S
+        for outbox in self._outboxes:
+            outbox.close(deadline)
+
+
+class _Outbox:
+    def __init__(self, receiver: Receiver, report: Report) -> None:
+        self._receiver, self._report = receiver, report
+        self._waiting: queue.SimpleQueue[Alert | None] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
+        self._added = self._tried = 0
+
+    def add(self, alert: Alert) -> None:
+        if self._added - self._tried >= _MOST_WAITING:
+            self._fail(f"{_MOST_WAITING} alerts are waiting for it, so one was dropped")
+            return
+        self._added += 1
+        self._waiting.put(alert)
+        # No sooner: `run` must fork, and block its signals, before it has any thread.
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._deliver, name="tuiwatch-notify", daemon=True)
+            self._thread.start()
+
+    def close(self, deadline: float) -> None:
+        self._waiting.put(None)
+        if self._thread:
+            self._thread.join(max(0, deadline - time.monotonic()))
+        if left := self._added - self._tried:
+            self._fail(f"it had not taken {plural(left, 'alert')} after {_WAIT_AT_EXIT_S:.0f} s")
+
+    def _deliver(self) -> None:
+        while alert := self._waiting.get():
+            try:
+                self._receiver.deliver(alert)
+            except OSError as error:
+                self._fail(error.strerror or str(error))
+            self._tried += 1
+
+    def _fail(self, why: str) -> None:
+        self._report(f"could not notify {self._receiver.name}: {why}.")
