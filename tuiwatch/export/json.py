@@ -1,5 +1,6 @@
 """A frame as the JSON that programs rely on. Keys may be added here, and never changed."""
 
+from dataclasses import asdict
 from typing import Any
 
 from tuiwatch.analysis.all_hosts import summarise_cluster
@@ -15,8 +16,9 @@ from tuiwatch.export.host_memory import host_memory_document
 from tuiwatch.export.why import holder_document, line_document
 from tuiwatch.model.cluster import Cluster, Node
 from tuiwatch.model.frame import Frame, GpuUse, Host, Process
-from tuiwatch.model.gpu import Activity, Driver, Gpu
-from tuiwatch.model.job import Allocator, Event, Job, Stage
+from tuiwatch.model.gpu import Activity, Driver, Gpu, GpuDetails, Orphans
+from tuiwatch.model.holders import SourceLine
+from tuiwatch.model.job import Allocator, Event, Job, Stage, Stall
 from tuiwatch.model.layers import Model
 from tuiwatch.model.timing import Timing
 
@@ -42,6 +44,7 @@ def snapshot_document(frame: Frame) -> Document:
         "jobs": [distributed_document(job) for job in distributed_jobs(alone(frame))],
         "findings": [finding_document(finding) for finding in findings(frame)],
         "notes": list(frame.notes),
+        "hidden_processes": frame.hidden_processes,
     }
 
 
@@ -52,9 +55,17 @@ def _gpu(gpu: Gpu) -> Document:
         **fields(gpu, "display_active compute_mode ecc_enabled ecc_uncorrected throttle_reasons mig_enabled"),
         **fields(gpu, "remap_pending remap_failed page_cache_bytes"),
         **fields(gpu.activity or Activity(), "sm_activity_percent tensor_activity_percent memory_bandwidth_percent"),
-        "xids": [fields(xid, "code time") for xid in gpu.xids],
+        **fields(gpu, "memory_free_bytes memory_reserved_bytes memory_utilization_percent loss"),
+        **asdict(gpu.details or GpuDetails()),
+        "orphans": gpu.orphans and _orphans(gpu.orphans),
+        "xids": [fields(xid, "code time source") for xid in gpu.xids],
         "instances": [fields(each, "name uuid memory_total_bytes memory_used_bytes") for each in gpu.instances],
     }
+
+
+def _orphans(orphans: Orphans) -> Document:
+    survivors = [fields(each, "pid name") for each in orphans.survivors]
+    return {"bytes": orphans.bytes, "ended_pids": list(orphans.ended_pids), "survivors": survivors}
 
 
 def _user(total: UserTotal) -> Document:
@@ -67,9 +78,11 @@ def _process(process: Process) -> Document:
         "command": list(process.command),
         "owner": process.owner and fields(process.owner, "kind id name runtime"),
         **fields(process, "foreign guessed"),
-        **fields(process, "cpu_percent rss_bytes started hook_error"),
+        **fields(process, "cpu_percent rss_bytes started hook_error idle_since cpu_limit gpu_busy_percent"),
+        "world_size": process.group and process.group.size,
         "gpus": [_use(use, process) for use in process.gpus],
         "counters": [_counters(device) for device in process.outside.devices] if process.outside else [],
+        "counter_events": [_event(event) for event in process.outside.events] if process.outside else [],
         "host_memory": process.host_memory and host_memory_document(process.host_memory),
         "counters_error": process.outside and process.outside.error,
         "torch": job_document(process.job) if process.job else None,
@@ -100,7 +113,17 @@ def job_document(job: Job) -> Document:
         "timing": job.timing and _timing(job.timing),
         "step_times": [fields(point, "step seconds") for point in job.step_times],
         "ending": job.ending and fields(job.ending, "time error killed oom_killed oom_evidence"),
+        "stall": job.stall and _stall(job.stall),
+        "expandable_segments": job.expandable_segments,
     }
+
+
+def _stall(stall: Stall) -> Document:
+    return {"since": stall.since, "place": _place(stall.place), "innermost": _place(stall.innermost)}
+
+
+def _place(place: SourceLine | None) -> Document | None:
+    return fields(place, "file line function code") if place else None
 
 
 def _timing(timing: Timing) -> Document:
@@ -117,6 +140,8 @@ def _device(device: Allocator) -> Document:
     return {
         **fields(device, "device gpu_index allocated_bytes reserved_bytes peak_allocated_bytes peak_reserved_bytes"),
         **fields(device, "cap_bytes budget retries ooms pool_bytes peak_without_trials_bytes"),
+        **fields(device, "total_bytes driver_bytes recent_peak_bytes split_bytes"),
+        "growth": device.growth and fields(device.growth, "bytes_each over unit"),
         **_parts(device),
         "peak_breakdown": at_peak and fields(at_peak, "parameters buffers gradients optimizer kept activations"),
     }
@@ -132,8 +157,12 @@ def stage_document(stage: Stage) -> Document:
     return fields(stage, "name device peak_allocated_bytes exact at_most_bytes peak_step count seconds")
 
 
+def _event(event: Event) -> Document:
+    return fields(event, "kind time step stage device bytes text")
+
+
 def event_document(job: Job, event: Event) -> Document:
-    document = {**fields(event, "kind time step stage device bytes text"), "cause": None}
+    document = {**_event(event), "cause": None}
     if (oom := event.oom) and (found := diagnose(job, event)):
         document |= {
             **found._asdict(),
@@ -141,7 +170,7 @@ def event_document(job: Job, event: Event) -> Document:
             **fields(oom.allocator, "allocated_bytes reserved_bytes cap_bytes total_bytes"),
             **_parts(oom.allocator),
             "neighbours": [fields(each, "pid name used_bytes") for each in oom.neighbours],
-            "place": oom.place and fields(oom.place, "file line function code"),
+            "place": _place(oom.place),
             "outcome": outcome(job, event),
             "holders": [holder_document(each) for each in oom.holders.largest] if oom.holders else [],
             "holders_time": oom.holders and oom.holders.time,
