@@ -1,4 +1,4 @@
-from support.commands import tuiwatch
+from support.commands import snapshot, tuiwatch
 
 
 def test_a_job_gets_the_commands_text_with_its_own_latest_figures(machine, script):
@@ -38,3 +38,26 @@ def test_it_does_nothing_when_disabled(script, monkeypatch):
     job = script("import tuiwatch; pause(text=tuiwatch.snapshot('memory.txt'), loaded='pynvml' in sys.modules)")
     assert job.next() == {"text": "", "loaded": False}
     assert not (job.path.parent / "memory.txt").exists()
+
+
+def test_readings_are_the_commands_json_and_keep_its_keys_when_there_are_none(machine, script):
+    env = machine("titanx4").env()
+    job = script(
+        """
+        import os, tuiwatch
+        sys.modules["pynvml"] = None
+        lacking = tuiwatch.readings()
+        del sys.modules["pynvml"]
+        read = tuiwatch.readings()
+        os.environ["TUIWATCH_DISABLE"] = "1"
+        pause(read=read, is_plain=read == json.loads(json.dumps(read)), lacking=lacking, off=tuiwatch.readings())
+        """,
+        env,
+    )
+    read, is_plain, lacking, off = job.next().values()
+    printed = snapshot(env)
+    assert is_plain
+    assert read.keys() == lacking.keys() == off.keys() == printed.keys()
+    assert (read["processes"], read["gpus"][0].keys()) == (printed["processes"], printed["gpus"][0].keys())
+    assert "pynvml" in lacking["driver"]["error"]
+    assert (off["gpus"], off["driver"]["error"]) == ([], "TUIWATCH_DISABLE is set.")

@@ -1,6 +1,8 @@
-"""`tuiwatch.snapshot()`: the command's text, from inside a job."""
+"""`tuiwatch.snapshot()` and `tuiwatch.readings()`: the command's text and its JSON, from Python."""
 
 import os
+import time
+from typing import Any
 
 
 def snapshot(path: str | os.PathLike[str] | None = None) -> str:
@@ -24,6 +26,47 @@ def snapshot(path: str | os.PathLike[str] | None = None) -> str:
         except Exception as error:
             text += f"tuiwatch: cannot write {path}: {getattr(error, 'strerror', None) or error}\n"
     return text
+
+
+def readings() -> dict[str, Any]:
+    """What `tuiwatch snapshot --json` prints, as a dictionary.
+
+    It never raises: where nothing could be read, the lists are empty and `["driver"]["error"]` says why.
+    """
+    try:
+        from tuiwatch.settings import DISABLE, disabled
+
+        return _no_readings(f"{DISABLE} is set.") if disabled() else _read()
+    except Exception as error:
+        return _no_readings(f"No readings could be taken: {type(error).__name__}: {error}")
+
+
+def _read() -> dict[str, Any]:
+    import json
+
+    from tuiwatch.collect.collector import Collector
+    from tuiwatch.collect.link_rates import sample_with_rates
+    from tuiwatch.export.json import snapshot_document
+    from tuiwatch.hook.calls import refresh
+
+    refresh()
+    with Collector(details=True) as collector:
+        # Through text, so that tuples become lists and nothing is shared with a frame.
+        return dict(json.loads(json.dumps(snapshot_document(sample_with_rates(collector)))))
+
+
+def _no_readings(reason: str) -> dict[str, Any]:
+    """Written out, since importing may be what has failed."""
+    unknown = "cpu_percent ram_total_bytes ram_used_bytes swap_total_bytes swap_used_bytes load_average"
+    return {
+        "schema": 1,
+        "host": os.uname().nodename,
+        "time": time.time(),
+        **dict.fromkeys(unknown.split()),
+        "driver": {"version": None, "cuda": None, "error": reason},
+        **{name: [] for name in ("gpus", "processes", "users", "jobs", "findings", "notes")},
+        "hidden_processes": 0,
+    }
 
 
 def _take() -> str:

@@ -9,7 +9,8 @@ from typing import Any, TypeVar, cast
 from tuiwatch.hook import internals
 from tuiwatch.hook.allocator.budget import Budget
 from tuiwatch.hook.allocator.cuda import Cuda
-from tuiwatch.hook.faults import complain, warn
+from tuiwatch.hook.faults import comes_from_the_job, complain, warn
+from tuiwatch.hook.metrics import Metrics, from_hook, from_torch
 from tuiwatch.hook.runtime import Hook, runtime
 from tuiwatch.hook.stage_decorator import staged
 from tuiwatch.settings import disabled, trial_cap_bytes
@@ -137,6 +138,14 @@ def peak_bytes() -> int | None:
     return max(int(torch.cuda.max_memory_allocated(index)) for index in range(torch.cuda.device_count()))
 
 
+def metrics() -> Metrics:
+    """This job's figures for a logger, such as `gpu0/allocated_mib`. What is not known is left out.
+
+    Stage peaks and times need the hook, which this does not start. In compiled code the result is empty.
+    """
+    return {} if _compiling() else cast(Metrics, runtime.between_graphs(_metrics))
+
+
 def refresh() -> None:
     """Bring this process's hook, if it has one, up to date."""
     if hook := runtime.current():
@@ -189,6 +198,17 @@ def _step(samples: object, tokens: object) -> None:
 def _mark(text: object) -> None:
     if hook := _awake():
         hook.guarded(lambda: hook.state.mark(str(text)[:_LONGEST_MARK]))
+
+
+def _metrics() -> Metrics:
+    if (hook := runtime.current()) and (figures := hook.guarded(from_hook, hook.state)) is not None:
+        return figures
+    try:
+        return from_torch(torch) if (torch := sys.modules.get("torch")) else {}
+    except Exception as error:
+        if comes_from_the_job(error):
+            raise
+        return {}
 
 
 def _amount(hook: Hook, value: Any) -> float:
