@@ -1,0 +1,121 @@
+"""Which frames make an alert, and that each is sent once."""
+
+from dataclasses import replace
+
+import pytest
+
+from support.commands import GIB
+from support.frames import NOW, frame, gpu, job, oom, process
+from tuiwatch.analysis.selection import Selection
+from tuiwatch.cli.alerts import EVENTS
+from tuiwatch.masking import mask_command
+from tuiwatch.model.cluster import Node
+from tuiwatch.model.frame import UNLISTED
+from tuiwatch.model.job import Ending, Group
+from tuiwatch.notify.delivery import Delivery
+from tuiwatch.notify.of_hosts import HostAlerts
+from tuiwatch.notify.receivers import Receiver, Wishes
+
+IDLE, BUSY, HOOKED = frame(), frame(processes=[process()]), frame(processes=[process(job=job())])
+LOST = frame([gpu(state="lost")])
+OUT_OF_MEMORY = "torch.OutOfMemoryError: CUDA out of memory."
+
+
+def told(*seconds, on=EVENTS):
+    """Each is a frame or a cluster, a second after the last."""
+    sent = []
+    alerts = HostAlerts(Delivery(Wishes((Receiver("list", sent.append),), frozenset(on)), pytest.fail))
+    for second, each in enumerate(seconds):
+        nodes = each if isinstance(each, tuple) else (Node("node-a", each),)
+        alerts.passing(tuple(replace(node, frame=replace(node.frame, time=NOW + second)) for node in nodes), second)
+    alerts.close()
+    return sent
+
+
+def events(*seconds, **options):
+    return ["+".join(alert.events) for alert in told(*seconds, **options)]
+
+
+def hooked(**fields):
+    return frame(processes=[process(job=job(**fields), **({"gpus": ()} if "ending" in fields else {}))])
+
+
+def test_a_job_with_no_hook_ends_with_no_status_and_frees_its_gpu():
+    ended, free = told(BUSY, *[IDLE] * 40)
+    assert "How it ended is unknown" in ended.document()["text"]
+    assert free.lines == ["GPU 0 on node-a is free."]
+
+
+def test_what_was_so_at_the_start_is_no_news():
+    assert events(*[IDLE] * 20) == events(*[LOST] * 5) == []
+    assert events(*[hooked(events=(oom(),), ending=Ending(NOW - 5, OUT_OF_MEMORY))] * 5, *[IDLE] * 5) == []
+
+
+def test_flicker_and_the_gap_between_two_jobs_are_no_news():
+    assert events(BUSY, IDLE, BUSY, IDLE, *[BUSY] * 20) == []
+    assert events(BUSY, *[IDLE] * 5, *[frame(processes=[process(101)])] * 20) == ["ended"]
+    assert events(IDLE, LOST, IDLE, LOST, LOST) == ["finding"]
+
+
+@pytest.mark.parametrize(
+    "silent",
+    [frame([gpu(state="stale")]), frame([]), frame(notes=(f"{UNLISTED} GPU 0.",)), (Node("node-a", IDLE, "silent"),)],
+)
+def test_silence_is_no_free_gpu_and_no_ended_job(silent):
+    assert events(BUSY, *[silent] * 30, BUSY) == []
+
+
+def test_a_filter_hides_jobs_but_does_not_free_their_gpus():
+    mine = Selection(users=frozenset({"ml"})).apply
+    other = process(101, GIB // 2, user="bob")
+    shared = [mine(frame(processes=[process(), other])), *[mine(frame(processes=[other]))] * 20]
+    assert events(*shared) == ["ended"]
+    assert events(*shared, *[IDLE] * 12) == ["ended", "free"]
+
+
+@pytest.mark.parametrize("on", ["oom", "failed", "oom failed finding"])
+def test_a_fatal_oom_is_one_alert(on):
+    errors = (oom(time=NOW + 1),)
+    dead = hooked(events=errors, ending=Ending(NOW + 2, OUT_OF_MEMORY))
+    assert events(HOOKED, hooked(events=errors), *[dead] * 8, on=on.split()) == ["failed+oom"]
+
+
+def test_a_row_of_caught_ooms_is_one_alert():
+    assert events(HOOKED, *(hooked(events=(oom(time=NOW + second),)) for second in range(1, 20))) == ["oom"]
+
+
+def test_an_oom_that_was_told_is_not_told_again_with_the_end():
+    errors = (oom(time=NOW + 1),)
+    seconds = [HOOKED, *[hooked(events=errors)] * 6, hooked(events=errors, ending=Ending(NOW + 7, OUT_OF_MEMORY))]
+    assert events(*seconds) == ["oom", "failed"]
+    assert events(*seconds, on=["oom"]) == ["oom"]
+
+
+def test_128_ranks_end_as_one_job_and_the_cause_is_named():
+    def cluster(ending_of):
+        def rank(n):
+            return process(100 + n, rank=n, group=Group("g", 128), job=job(rank=n, ending=ending_of(n)))
+
+        return tuple(Node(f"n{h}", frame(processes=map(rank, range(8 * h, 8 * h + 8)))) for h in range(16))
+
+    cause = Ending(NOW + 1, killed=True, oom_killed=True, oom_evidence="cgroup")
+    first = cluster(lambda n: cause if n == 77 else None)
+    rest = cluster(lambda n: cause if n == 77 else Ending(NOW + 3, "RuntimeError: Connection reset"))
+    [alert] = told(cluster(lambda _: None), first, first, rest, rest)
+    assert (alert.events, alert.host, alert.oom_killer, len(alert.members)) == (("killed",), "n9", True, 128)
+    assert events(cluster(lambda _: None), *[first] * 15, rest, rest) == ["killed"]
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--notify", "https://ann:s3cr3t@host/s3cr3t?a=s3cr3t"],
+        ["--notify=https://host?s3cr3t"],
+        ["--notify", "curl -d @- 'https://host/s3cr3t'"],
+        ["-c", "tuiwatch --notify 'https://s3cr3t@host/a&b=s3cr3t'"],
+    ],
+)
+def test_our_own_command_line_hides_the_url(words):
+    masked = " ".join(mask_command(["program", *words]))
+    assert "s3cr3t" not in masked
+    assert "host/***" in masked
