@@ -9,7 +9,7 @@ from statistics import median
 
 from gpusim import Machine
 
-TARGET_S = 0.5
+MAX_ADDED_S = 0.5  # above this, the exit status is 1
 # Left alone, it ends where fit would end it, and as abruptly.
 JOB = """
 import os, pathlib, time
@@ -44,7 +44,7 @@ def main():
     added_s = median(ours[1] - alone[1] for alone, ours in pairs)
     ratio = 1 + added_s / median(alone[0] for alone, _ in pairs)
     print(f"fit adds {added_s:.2f} s to one trial, its own start included: {ratio:.2f} times the bare command")
-    return int(added_s > TARGET_S)
+    return int(added_s > MAX_ADDED_S)
 
 
 if __name__ == "__main__":

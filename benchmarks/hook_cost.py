@@ -1,7 +1,7 @@
 """What the hook costs a job, on the simulator or with --real-gpu: PYTHONPATH=tests python benchmarks/hook_cost.py
 
 Hooked and bare runs take turns, and each figure is a median over the pairs, so that a busy machine
-slows both alike. On the simulator, the exit status is 1 if a target is missed.
+slows both alike. On the simulator, the exit status is 1 if a figure is above its constant below.
 """
 
 import argparse
@@ -28,7 +28,11 @@ STEP_S = 0.020
 WARM_UP_STEPS = 30
 # The first step of a turn finds the processor's caches full of another loop.
 STEPS_A_TURN = 4
-FLAT_BYTES = 1 << 20
+MAX_STEP_SHARE = 0.01
+MAX_TIMING_SHARE = 0.001
+MAX_IMPORT_SHARE = 0.05
+MAX_START_S = 0.010
+MAX_GROWTH_BYTES = 1 << 20
 
 # Answers each line, a number of steps, with what one of them cost.
 LOOP = """
@@ -139,10 +143,12 @@ def step_cost(env, arguments, pools=0, timing=False):
     if timing:
         # Every second step was timed here, so that a median sees it.
         share = 2 * added_s / TIMING_PERIOD_S
-        return share <= 0.001, f"{share:.2%} more at most: a step on the GPU's clock takes up to {2e3 * added_s:.2f} ms"
+        return share <= MAX_TIMING_SHARE, (
+            f"{share:.2%} more at most: a step on the GPU's clock takes up to {2e3 * added_s:.2f} ms"
+        )
     share = added_s / STEP_S + thread_share
-    return share <= 0.01, (
-        f"{share:.2%} of a 20 ms step of 151 module calls, with {pools} private pools (target 1%): "
+    return share <= MAX_STEP_SHARE, (
+        f"{share:.2%} of a 20 ms step of 151 module calls, with {pools} private pools: "
         f"{added_s * 1e6:.0f} us in the loop, and "
         f"{thread_share:.2%} in the hook's thread. A bare step takes "
         f"{bare_s * 1e3:.1f} ms of CPU, and a second bare loop differs by "
@@ -155,7 +161,7 @@ def import_cost(env, arguments):
     pairs = [[*map(float, subprocess.check_output(command, env=env).split())] for _ in range(arguments.imports)]
     share = median(hook_s / torch_s for torch_s, hook_s in pairs)
     torch_s, hook_s = map(median, zip(*pairs, strict=True))
-    return share <= 0.05, f"{share:.1%} of import torch (target 5%): {hook_s * 1e3:.0f} ms after {torch_s:.2f} s"
+    return share <= MAX_IMPORT_SHARE, f"{share:.1%} of import torch: {hook_s * 1e3:.0f} ms after {torch_s:.2f} s"
 
 
 def start_cost(env, arguments):
@@ -164,8 +170,8 @@ def start_cost(env, arguments):
     through_run = [sys.executable, "-m", "tuiwatch", "run", *command]
     rounds = [(cpu_s(command, env), cpu_s(command, hooked), cpu_s(through_run, env)) for _ in range(40)]
     added_s, run_s = (median(times[column] - times[0] for times in rounds) for column in (1, 2))
-    return added_s <= 0.010, (
-        f"{added_s * 1e3:+.1f} ms for a Python without torch (target 10 ms), on "
+    return added_s <= MAX_START_S, (
+        f"{added_s * 1e3:+.1f} ms for a Python without torch, on "
         f"{median(times[0] for times in rounds) * 1e3:.1f} ms. tuiwatch run itself takes {run_s * 1e3:.0f} ms, once"
     )
 
@@ -182,7 +188,7 @@ def memory_cost(env, arguments):
         sizes = [take(arguments.steps // 10)["rss_bytes"] for _ in range(10)]
     growth = sizes[-1] - sizes[0]
     return (
-        growth <= FLAT_BYTES,
+        growth <= MAX_GROWTH_BYTES,
         f"RSS {growth / 1024:+.0f} KiB from step {arguments.steps // 10:,} to {arguments.steps:,}",
     )
 
@@ -203,20 +209,21 @@ def main():
     parser.add_argument("--sets", type=int, default=12, help="sets of fresh processes")
     parser.add_argument("--rounds", type=int, default=60, help="turns that each loop takes")
     parser.add_argument("--imports", type=int, default=5, help="imports to time")
-    parser.add_argument("--steps", type=int, default=1_000_000, help="steps over which memory must stay flat")
+    parser.add_argument("--steps", type=int, default=1_000_000, help="steps over which to measure RSS")
     parser.add_argument("--real-gpu", action="store_true", help="use this machine's GPU")
     arguments = parser.parse_args()
-    missed = False
+    too_costly = []
     with tempfile.TemporaryDirectory() as scratch:
         os.environ.update(TUIWATCH_DIR=f"{scratch}/sockets", XDG_STATE_HOME=f"{scratch}/state")
         # An installed package has its bytecode.
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
         env = (RealGpu() if arguments.real_gpu else Machine("a800x8", Path(scratch) / "machine")).env(cuda=True)
         for name in arguments.only:
-            met, text = FIGURES[name](env, arguments)
-            missed |= not met
-            print(f"{name:<7}{'ok' if met else 'MISSED':<7}{text}", flush=True)
-    return int(missed and not arguments.real_gpu)
+            is_within_limit, text = FIGURES[name](env, arguments)
+            print(f"{name:<7}{text}", flush=True)
+            if not is_within_limit:
+                too_costly.append(name)
+    return f"Above this script's limit: {', '.join(too_costly)}." if too_costly and not arguments.real_gpu else 0
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from torch import nn
 from support.models import LLAMA_70B
 from tuiwatch.hook.models.layers import map_alone
 
-TARGET_S = 0.050
+MAX_LLAMA_S = 0.050  # above this, the exit status is 1
 
 
 def cpu_s(action):
@@ -30,9 +30,9 @@ def main():
     with torch.device("meta"):
         llama = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**LLAMA_70B))
         experts = nn.ModuleList(nn.ModuleList(nn.Linear(8, 8) for _ in range(250)) for _ in range(60))
-    missed = report("70B Llama", llama) > TARGET_S
+    llama_s = report("70B Llama", llama)
     report("Mixture of experts", experts)
-    return int(missed)
+    return int(llama_s > MAX_LLAMA_S)
 
 
 if __name__ == "__main__":

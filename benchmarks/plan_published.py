@@ -18,6 +18,8 @@ import published_serving
 from tuiwatch.cli.main import main as tuiwatch
 
 MIB, GIB = 1 << 20, 1 << 30
+# Above either, the exit status is 1.
+MAX_MEDIAN_ERROR, MAX_UNEXPLAINED_ERROR = 0.05, 0.1
 CONFIGS = published_serving.CONFIGS | {
     "Mistral-7B": published_serving.config("mistral", 32, 4096, 14336, 32, 8, 32000, 32768),
 }
@@ -120,7 +122,8 @@ def main():
     errors = [abs(error) for error, _ in rows]
     median, worst = statistics.median(errors), max(errors)
     print(f"\nOver {len(errors)} rows, the median error is {median:.1%} and the largest {worst:.1%}.")
-    return int(median > 0.05 or any(abs(error) > 0.1 and not cause for error, cause in rows))
+    is_unexplained = any(abs(error) > MAX_UNEXPLAINED_ERROR and not cause for error, cause in rows)
+    return int(median > MAX_MEDIAN_ERROR or is_unexplained)
 
 
 if __name__ == "__main__":

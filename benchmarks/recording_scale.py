@@ -52,10 +52,8 @@ def main():
         open_s, recording = timed(lambda: Recording(path))
         times = [random.Random(seed).uniform(recording.start, recording.end) for seed in range(40)]
         seeks_s = [timed(lambda at=at: recording.frame_at(at))[0] for at in times]
-        print(
-            f"a day takes {megabytes:.1f} MB (target 50), from {hours:g} h; it opens in {open_s * 1e3:.0f} ms (1,000)"
-        )
-        print(f"a seek takes {median(seeks_s) * 1e3:.0f} ms, and at most {max(seeks_s) * 1e3:.0f} ms (100)")
+        print(f"a day takes {megabytes:.1f} MB, from {hours:g} h; it opens in {open_s * 1e3:.0f} ms")
+        print(f"a seek takes {median(seeks_s) * 1e3:.0f} ms, and at most {max(seeks_s) * 1e3:.0f} ms")
 
         record(short, busy_frames(int(hours * HOUR_S / 10)))
         print(f"ten times the length takes {report(long)[1] / report(short)[1]:.2f} times the RSS to report")
@@ -64,7 +62,7 @@ def main():
         for own in list(nodes.iterdir()):
             for number in range(1, 16):
                 shutil.copy(own, one.with_name(own.name.replace("node-0", f"node-{number}")))
-        print(f"a report over 16 nodes × 1 hour takes {report(nodes)[0]:.1f} s (5)")
+        print(f"a report over 16 nodes × 1 hour takes {report(nodes)[0]:.1f} s")
 
 
 if __name__ == "__main__":
