@@ -4,11 +4,12 @@ EXTRAS ?= dev
 RELEASES ?= 2.2 2.3 2.4 2.5 2.6 2.7 2.8 2.9 2.10 2.11 2.12 2.13 2.14
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
+READY_TO_RUN := $(VENV)/.installed-to-run
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
 .PHONY: run test test-quick test-gpu test-old-torch test-torch-releases lint bench screenshots
 
-run: $(READY)
+run: $(READY_TO_RUN)
 	@$(BIN)/python examples/watch_training.py
 
 test: $(READY)
@@ -27,7 +28,6 @@ test-old-torch:
 	$(MAKE) test VENV=.venv-old-torch EXTRAS=test-old-torch TESTS='tests/hook tests/hardware'
 
 test-torch-releases: $(READY)
-	$(BIN)/pip install -q uv
 	tests/torch-releases.sh $(VENV) $(RELEASES)
 
 lint: $(READY)
@@ -46,8 +46,19 @@ screenshots: $(READY)
 	PYTHONPATH=tests $(BIN)/python screenshots/make.py
 	PYTHONPATH=tests $(BIN)/python screenshots/make_cluster.py
 
-$(READY): pyproject.toml
+define install
+	@test -e $(READY_TO_RUN) || test -e $(READY) || \
+		echo 'The first time, this installs PyTorch with CUDA in $(VENV). That takes minutes, and about 6 GB of disk.'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -e '.[$(EXTRAS)]'
+	$(BIN)/pip install -e '.[$(1)]'
 	$(BIN)/python -m compileall -q tuiwatch
+endef
+
+$(READY_TO_RUN): pyproject.toml
+	$(call install,example)
 	touch $@
+
+# The tests' packages include the example's, so `make run` has nothing left to install.
+$(READY): pyproject.toml
+	$(call install,$(EXTRAS))
+	touch $@ $(READY_TO_RUN)
