@@ -17,19 +17,21 @@ from tuiwatch.live.alerts import Passing
 from tuiwatch.live.recorder import Recorder, Recorders
 from tuiwatch.model.cluster import CONNECTING, Cluster
 from tuiwatch.model.recording import Header
+from tuiwatch.recording.retention import Keep
 from tuiwatch.sampling import every, stop_on
 
 _STOPPING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def record_this_host(
-    selection: Selection, directory: str, interval_s: float, duration_s: float, *, alerts: Passing
+    selection: Selection, directory: str, interval_s: float, duration_s: float, keep: Keep | None, *, alerts: Passing
 ) -> None:
     stopping = stop_on(*_STOPPING_SIGNALS)
     with Collector() as collector:
         frames = (collector.sample() for _ in every(interval_s, stopping, duration_s))
         selection.require_gpus(first := next(frames))
-        with closing(Recorder(directory, Header(os.uname().nodename))) as recorder:
+        header = Header(os.uname().nodename, filtered=any(selection))
+        with closing(Recorder(directory, header, keep=keep)) as recorder:
             say(f"Recording into {recorder.path}. Ctrl-C stops.")
             for frame in chain([first], frames):
                 recorder.add(chosen := selection.apply(frame))
@@ -38,11 +40,13 @@ def record_this_host(
                     raise UserError(f"{recorder.error}.", FAILED)
 
 
-def record_hosts(remotes: Remotes, directory: str, interval_s: float, duration_s: float, *, alerts: Passing) -> Cluster:
+def record_hosts(
+    remotes: Remotes, directory: str, interval_s: float, duration_s: float, keep: Keep | None, *, alerts: Passing
+) -> Cluster:
     """Returns the last sample."""
     stopping, end = stop_on(*_STOPPING_SIGNALS), math.inf
     failing: set[str] = set()
-    with closing(Recorders(directory)) as recorders, remotes:
+    with closing(Recorders(directory, keep)) as recorders, remotes:
         say(f"Recording into {directory}, a file a host. Ctrl-C stops.")
         for _ in every(min(interval_s / 4, 0.25), stopping):
             recorders.passing(nodes := alerts(remotes.sample()))

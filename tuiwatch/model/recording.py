@@ -11,6 +11,14 @@ class Header:
     """Set if one job was recorded, and not the whole node."""
     label: str | None = None
     """Shown wherever the recording is, such as that it was made on a simulator."""
+    filtered: bool = False
+    """Options chose the GPUs or the processes."""
+    series: str | None = None
+    """The same in all the files of a recorder that starts new ones."""
+
+    @property
+    def is_whole_host(self) -> bool:
+        return not (self.command or self.filtered)
 
 
 @dataclass(frozen=True, slots=True)

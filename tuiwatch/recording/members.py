@@ -8,6 +8,7 @@
 damage. The compressor is flushed after each line, so a killed writer loses none that it has written.
 """
 
+import re
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +16,7 @@ from typing import Any
 from tuiwatch.model.frame import Frame
 from tuiwatch.model.recording import Header
 from tuiwatch.wire.changes import change, changed
-from tuiwatch.wire.codec import WireError, decode, dumps, loads
+from tuiwatch.wire.codec import WireError, decode, dumps, is_number, loads
 from tuiwatch.wire.jobs import MESSAGE_LIMIT_BYTES
 
 VERSION = 1
@@ -24,6 +25,7 @@ _GZIP = 16 + zlib.MAX_WBITS
 _CHUNK_BYTES = 4096
 _OUTPUT_BYTES = 1 << 20
 _LARGEST_MEMBER_BYTES, _MOST_LINES = 256 << 20, 10_000
+_TIME = re.compile(rb'\{"crc":(\d{1,10}),("(?:change|frame)":\{"time":(\d{1,18}\.\d{1,18})[,}])')
 
 
 class NewerFormat(WireError):
@@ -86,19 +88,37 @@ class Decoder:
         """Raises NewerFormat."""
         try:
             for line in self._lines():
-                record = loads(line)
-                if not isinstance(record, dict):
-                    raise WireError("not a tuiwatch recording")
-                if self.header is None:
-                    _check_version(record)
-                if record.get("crc") != zlib.crc32(line[line.find(b",") + 1 :]):
-                    raise WireError("a line fails its checksum")
-                self.header = self.header or decode(Header, record.get("header"))
-                yield record
+                yield self._record(line)
         except NewerFormat:
             raise
         except WireError as error:
             self.damage = str(error)
+
+    def times(self) -> Iterator[float]:
+        """Of its frames, most of which need no parsing for that. Raises NewerFormat."""
+        try:
+            for line in self._lines():
+                if self.header and (match := _TIME.match(line)) and int(match[1]) == zlib.crc32(line[match.start(2) :]):
+                    yield float(match[3])
+                    continue
+                record = self._record(line)
+                if type(body := record.get("frame") or record.get("change")) is dict and is_number(body.get("time")):
+                    yield body["time"]
+        except NewerFormat:
+            raise
+        except WireError as error:
+            self.damage = str(error)
+
+    def _record(self, line: bytes) -> dict[str, Any]:
+        record = loads(line)
+        if not isinstance(record, dict):
+            raise WireError("not a tuiwatch recording")
+        if self.header is None:
+            _check_version(record)
+        if record.get("crc") != zlib.crc32(line[line.find(b",") + 1 :]):
+            raise WireError("a line fails its checksum")
+        self.header = self.header or decode(Header, record.get("header"))
+        return record
 
     def _lines(self) -> Iterator[bytes]:
         partial, size_bytes, count = bytearray(), 0, 0

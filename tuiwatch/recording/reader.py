@@ -6,6 +6,7 @@ import zlib
 from array import array
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any, NamedTuple
 
 from tuiwatch.errors import UserError
 from tuiwatch.model.frame import Frame
@@ -13,7 +14,7 @@ from tuiwatch.model.recording import Digest, Header
 from tuiwatch.recording.members import MAGIC, Decoder, NewerFormat
 from tuiwatch.recording.timeline import Timeline
 from tuiwatch.recording.writer import SUFFIX, index_path
-from tuiwatch.wire.codec import WireError, decode, is_number, loads
+from tuiwatch.wire.codec import WireError, decode, loads
 from tuiwatch.wire.jobs import MESSAGE_LIMIT_BYTES
 
 _ENTRY = re.compile(
@@ -25,6 +26,32 @@ _NOT_INDEXED = -1
 
 class NothingReadable(UserError):
     """One file of a directory may be so, and is then skipped."""
+
+
+class Member(NamedTuple):
+    """Where about a minute of a recording is kept."""
+
+    path: str
+    offset: int
+    size: int
+    entry: int
+    start: float
+    end: float
+
+    def read(self) -> bytes:
+        with open(self.path, "rb") as file:
+            file.seek(self.offset)
+            return file.read(self.size)
+
+    def index_entry(self) -> dict[str, Any]:
+        """Empty unless the member is still as the index knew it."""
+        if self.entry != _NOT_INDEXED:
+            with suppress(OSError, WireError), open(index_path(self.path), "rb") as file:
+                file.seek(self.entry)
+                entry = loads(file.readline(MESSAGE_LIMIT_BYTES))
+                if type(entry) is dict and entry.get("crc") == zlib.crc32(self.read()):
+                    return entry
+        return {}
 
 
 def open_recordings(path: str) -> tuple[list["Recording"], list[str]]:
@@ -44,17 +71,31 @@ def open_recordings(path: str) -> tuple[list["Recording"], list[str]]:
     if not recordings:
         why = "; ".join(skipped[:3]) or f"{path} holds no recording. Make one with: tuiwatch record DIR"
         raise UserError(f"{why}.")
-    return recordings, [f"skipped: {reason}" for reason in skipped]
+    return _joined(recordings), [f"skipped: {reason}" for reason in skipped]
+
+
+def _joined(files: list["Recording"]) -> list["Recording"]:
+    """The files of one series are one recording."""
+    latest: dict[Header, Recording] = {}
+    taken = set()
+    for each in sorted((each for each in files if each.header.series), key=lambda each: each.start):
+        if (earlier := latest.get(each.header)) and earlier.end < each.start:
+            earlier.extend(each)
+            taken.add(each)
+        else:
+            latest[each.header] = each
+    return [each for each in files if each not in taken]
 
 
 class Recording(Timeline):
-    """One node's file. Raises UserError."""
+    """One node's file, and those that continue it. Raises UserError."""
 
     def __init__(self, path: str) -> None:
         super().__init__()
         self.path = path
         self._offsets, self._sizes, self._entries = array("q"), array("q"), array("q")
-        self._skipped: dict[int, str] = {}
+        self._paths: list[str] = []
+        self._skipped: dict[tuple[str, int], str] = {}
         try:
             if not os.path.isfile(path):
                 os.stat(path)
@@ -70,18 +111,37 @@ class Recording(Timeline):
     @property
     def skipped(self) -> list[str]:
         """What has been found unreadable so far. Going through `digests()` checks the whole file."""
-        return [f"{self.path}: {text}" for _, text in sorted(self._skipped.items())]
+        return [f"{path}: {text}" for (path, _), text in sorted(self._skipped.items())]
+
+    def extend(self, later: "Recording") -> None:
+        for each in map(later.member, range(len(later._paths))):
+            self._add(each)
+        self._skipped |= later._skipped
+
+    def member(self, number: int) -> Member:
+        place = self._paths[number], self._offsets[number], self._sizes[number], self._entries[number]
+        return Member(*place, self._starts[number], self._ends[number])
+
+    def members_around(self, since: float, until: float) -> range:
+        """Those of the span and the next, whose first sample stands for the time before it."""
+        return range(self._member_at(since), min(self._member_at(until) + 2, len(self._paths)))
+
+    def note_skipped(self, member: Member, why: str) -> None:
+        text = f"skipped the rest of the minute at byte {member.offset:,}: {why}"
+        self._skipped.setdefault((member.path, member.offset), text)
 
     def _bytes(self, offset: int, size: int) -> bytes:
         with open(self.path, "rb") as file:
             file.seek(offset)
             return file.read(size)
 
-    def _add(self, offset: int, size: int, start: float, end: float, entry: int) -> None:
-        for column, value in ((self._offsets, offset), (self._sizes, size), (self._entries, entry)):
-            column.append(value)
-        self._starts.append(start)
-        self._ends.append(end)
+    def _add(self, member: Member) -> None:
+        self._paths.append(member.path)
+        self._offsets.append(member.offset)
+        self._sizes.append(member.size)
+        self._entries.append(member.entry)
+        self._starts.append(member.start)
+        self._ends.append(member.end)
 
     def _read_index(self) -> int:
         """Returns where the indexed members end. The index is only a short cut: what it lacks is scanned."""
@@ -93,7 +153,7 @@ class Recording(Timeline):
                 offset, size = int(match[1]), int(match[2])
                 if offset != end or offset + size > self._length:
                     break
-                self._add(offset, size, float(match[3]), float(match[4]), entry)
+                self._add(Member(self.path, offset, size, entry, float(match[3]), float(match[4])))
                 end, entry = offset + size, entry + len(line)
         return end
 
@@ -102,17 +162,16 @@ class Recording(Timeline):
             decoder, times = self._try_member(offset)
             end = offset + decoder.size if decoder.size else self._next_member(offset + 1)
             if times:
-                self._add(offset, end - offset, times[0], times[-1], _NOT_INDEXED)
+                self._add(Member(self.path, offset, end - offset, _NOT_INDEXED, times[0], times[-1]))
             if decoder.size is None or decoder.damage:
-                self._note_damage(offset, decoder, len(times), at_end=end == self._length)
+                self._note_damage((self.path, offset), decoder, len(times), at_end=end == self._length)
             offset = end
 
     def _try_member(self, offset: int) -> tuple[Decoder, list[float]]:
         window = _WINDOW_BYTES
         while True:
             decoder = Decoder(self._bytes(offset, window))
-            bodies = (record.get("frame") or record.get("change") for record in decoder.records())
-            times = [body["time"] for body in bodies if type(body) is dict and is_number(body.get("time"))]
+            times = list(decoder.times())
             if decoder.size or decoder.damage or offset + window >= self._length or window > MESSAGE_LIMIT_BYTES:
                 return decoder, times
             window *= 8
@@ -129,17 +188,17 @@ class Recording(Timeline):
             offset += _WINDOW_BYTES - len(MAGIC)
         return self._length
 
-    def _note_damage(self, offset: int, decoder: Decoder, frames: int, *, at_end: bool) -> None:
+    def _note_damage(self, place: tuple[str, int], decoder: Decoder, frames: int, *, at_end: bool) -> None:
         if at_end and not decoder.damage:
             text = "it is cut short, or still being written; it is read up to its last whole sample"
         else:
             why = decoder.damage or "it is cut"
-            text = f"skipped the rest of the minute at byte {offset:,}, after {frames} samples: {why}"
-        self._skipped[offset] = text
+            text = f"skipped the rest of the minute at byte {place[1]:,}, after {frames} samples: {why}"
+        self._skipped[place] = text
 
     def _first_header(self) -> Header:
         for member in range(len(self._offsets)):
-            decoder = Decoder(self._bytes(self._offsets[member], self._sizes[member]))
+            decoder = Decoder(self.member(member).read())
             if next(decoder.frames(), None) and decoder.header:
                 return decoder.header
         is_gzip = self._bytes(0, len(MAGIC)) == MAGIC
@@ -147,24 +206,19 @@ class Recording(Timeline):
         raise NothingReadable(f"{self.path} {fault}")
 
     def _decode(self, member: int) -> Iterator[Frame]:
-        offset, count = self._offsets[member], 0
+        place, count = (self._paths[member], self._offsets[member]), 0
         try:
-            decoder = Decoder(self._bytes(offset, self._sizes[member]))
+            decoder = Decoder(self.member(member).read())
             for frame in decoder.frames():
                 count += 1
                 yield frame
         except (OSError, NewerFormat) as error:
-            self._skipped[offset] = f"skipped the minute at byte {offset:,}: {getattr(error, 'strerror', error)}"
+            self._skipped[place] = f"skipped the minute at byte {place[1]:,}: {getattr(error, 'strerror', error)}"
             return
-        if decoder.damage or (decoder.size is None and offset not in self._skipped):
-            self._note_damage(offset, decoder, count, at_end=False)
+        if decoder.damage or (decoder.size is None and place not in self._skipped):
+            self._note_damage(place, decoder, count, at_end=False)
 
     def _stored_digest(self, member: int) -> Digest | None:
-        if self._entries[member] == _NOT_INDEXED:
-            return None
-        with suppress(OSError, WireError), open(index_path(self.path), "rb") as file:
-            file.seek(self._entries[member])
-            entry = loads(file.readline(MESSAGE_LIMIT_BYTES))
-            if entry["crc"] == zlib.crc32(self._bytes(self._offsets[member], self._sizes[member])):
-                return decode(Digest, entry["digest"])
+        with suppress(WireError):
+            return decode(Digest, self.member(member).index_entry().get("digest"))
         return None

@@ -1,9 +1,11 @@
 """Writes one node's frames to a file of its own, with an index beside it.
 
-Files are made exclusively and never reopened, so many nodes can share a directory without locks. The
-index has a line for each finished member: `{"offset":N,"size":N,"crc":N,"digest":{"start":T,"end":T,...}}`.
+Files are made exclusively and never reopened, so many nodes can share a directory. The
+index has a line for each finished member: `{"offset":N,"size":N,"crc":N,"digest":{"start":T,"end":T,...}}`,
+with a last key `usage`. A writer holds a lock on its file only to tell others not to delete it.
 """
 
+import fcntl
 import os
 import re
 import time
@@ -13,10 +15,12 @@ from dataclasses import replace
 from itertools import count
 
 from tuiwatch.analysis.runs.digest import Digester
+from tuiwatch.analysis.usage.samples import Samples
 from tuiwatch.files import write_all
 from tuiwatch.model.frame import Frame
 from tuiwatch.model.recording import Header
 from tuiwatch.recording.members import Encoder
+from tuiwatch.recording.stored_usage import to_json
 from tuiwatch.wire.codec import dumps
 
 SUFFIX = ".jsonl.gz"
@@ -27,6 +31,10 @@ MOST_FRAMES_A_MEMBER = 120
 
 def index_path(path: str) -> str:
     return path.removesuffix(SUFFIX) + INDEX_SUFFIX
+
+
+def host_in_name(host: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]", "_", host)[:64]
 
 
 def without_trails(frame: Frame) -> Frame:
@@ -40,10 +48,9 @@ def without_trails(frame: Frame) -> Frame:
 class Writer:
     """Every method but `close` may raise OSError, after which only `close` is of use."""
 
-    def __init__(self, directory: str, header: Header) -> None:
+    def __init__(self, directory: str, header: Header, digests: Digester | None = None) -> None:
         os.makedirs(directory, exist_ok=True)
-        host = re.sub(r"[^A-Za-z0-9_-]", "_", header.host)[:64]
-        stem = os.path.join(directory, f"{host}.{os.getpid()}.{int(time.time())}")
+        stem = os.path.join(directory, f"{host_in_name(header.host)}.{os.getpid()}.{int(time.time())}")
         for number in count():
             self.path = f"{stem}{f'-{number}' if number else ''}{SUFFIX}"
             with suppress(FileExistsError):
@@ -54,11 +61,23 @@ class Writer:
         except OSError:
             os.close(self._file)
             raise
-        self._header, self._digests = header, Digester()
+        with suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        self._header, self._digests = header, digests or Digester()
+        self._samples = Samples(whole_host=header.is_whole_host)
+        self._directory, self._index_bytes = directory, 0
         self._encoder: Encoder | None = None
         self._began = 0.0
         self._frames = self._offset = self._size = self._crc = 0
         self._broken = self._closed = False
+
+    @property
+    def size_bytes(self) -> int:
+        return self._offset + self._size + self._index_bytes
+
+    def next_file(self) -> "Writer":
+        self.close()
+        return Writer(self._directory, self._header, self._digests)
 
     def add(self, frame: Frame) -> None:
         """Frames must come in order of time."""
@@ -69,6 +88,7 @@ class Writer:
         self._append(self._encoder.add(frame))
         self._frames += 1
         self._digests.add(frame)
+        self._samples.add(frame)
 
     def close(self) -> None:
         if self._closed:
@@ -91,8 +111,11 @@ class Writer:
         self._append(encoder.finish())
         os.fsync(self._file)
         entry = {"offset": self._offset, "size": self._size, "crc": self._crc, "digest": self._digests.take()}
+        stretch, self._samples = self._samples.stretch(), Samples(whole_host=self._header.is_whole_host)
+        line = dumps({**entry, "usage": stretch and to_json(stretch)}) + b"\n"
         self._offset, self._size, self._crc = self._offset + self._size, 0, 0
-        write_all(self._index, dumps(entry) + b"\n")
+        self._index_bytes += len(line)
+        write_all(self._index, line)
 
 
 def _create(path: str) -> int:

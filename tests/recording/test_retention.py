@@ -1,0 +1,94 @@
+import os
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+from support.commands import GIB, TUIWATCH, eventually, tuiwatch
+from support.frames import frame
+from support.recordings import record
+from tuiwatch.cli.times import parse_keep
+from tuiwatch.live.recorder import Recorder
+from tuiwatch.model.recording import Header
+from tuiwatch.recording.reader import Recording, open_recordings
+from tuiwatch.recording.retention import Keep, delete_oldest
+from tuiwatch.recording.writer import Writer, index_path
+from tuiwatch.report.usage import usage_by_user
+
+
+def test_only_this_hosts_own_finished_recordings_are_deleted(tmp_path):
+    old = record(tmp_path, [frame()])
+    record(tmp_path, [frame()], Header("node-b"))
+    record(tmp_path, [frame()], Header("node-a", ("train",)))
+    shutil.copy(old, tmp_path / "saved.jsonl.gz")
+    (tmp_path / "node-a.1.1.jsonl.gz").write_text("not ours")
+    (tmp_path / "node-a.1.2.jsonl.gz").symlink_to("saved.jsonl.gz")
+    writer = Writer(str(tmp_path), Header("node-a"))
+    writer.add(frame())
+    os.link(writer.path, tmp_path / "node-a.1.3.jsonl.gz")  # by this name, only its lock tells of it
+    with open(record(tmp_path, [frame()]), "ab"):  # as an earlier release holds its file, with no lock
+        for path in tmp_path.iterdir():
+            os.utime(path, (1, 1))
+        record(tmp_path, [frame()])
+        before = set(tmp_path.iterdir())
+        delete_oldest(str(tmp_path), "node-a", Keep(age_s=60))
+    writer.close()
+    assert before - set(tmp_path.iterdir()) == {Path(old), Path(index_path(old))}
+
+
+def test_a_size_is_kept_to_and_the_files_are_one_recording(tmp_path):
+    recorder = Recorder(str(tmp_path), Header("node-a"), keep=Keep(size_bytes=20_000))
+    first = recorder.path
+    for _ in range(1000):
+        recorder.add(frame())
+    recorder.close()
+    assert 15_000 < sum(path.stat().st_size for path in tmp_path.iterdir()) < 21_000 and recorder.path != first
+    [whole], skipped = open_recordings(str(tmp_path))
+    parts = [Recording(str(path)) for path in tmp_path.glob("*.gz")]
+    assert len(parts) > 5 and not skipped and len(list(whole.frames())) < 1000
+    assert [each.time for each in whole.frames()] == sorted(each.time for part in parts for each in part.frames())
+    assert len(list(whole.digests())) == len(parts)
+
+
+def test_a_recorder_keeps_to_an_age_and_ends_cleanly(machine, tmp_path, spawn):
+    directory = tmp_path / "r"
+    command = [TUIWATCH, "record", directory, "--interval=0.05", "--keep=1s"]
+    node = machine()
+    node.set("gpu 5", "processes", "4242 C 70000")
+    recorder = spawn(command, env=node.env(), stderr=subprocess.DEVNULL)
+    eventually(lambda: len(list(directory.glob("*.gz"))) > 1)
+    first = min(directory.glob("*.gz"), key=os.path.getmtime)
+    eventually(lambda: not first.exists())
+    recorder.send_signal(signal.SIGTERM)
+    assert recorder.wait(30) == 0
+    usage = usage_by_user(str(directory), None, None)
+    assert usage.users[0].held_ticks and not usage.gaps and not usage.skipped
+
+
+def test_times_follow_the_clock_over_a_suspension(tmp_path, monkeypatch):
+    recorder, clock = Recorder(str(tmp_path), Header("node-a")), time.time
+    recorder.add(frame())
+    monkeypatch.setattr(time, "time", lambda: clock() + 3600)
+    recorder.add(frame())
+    recorder.close()
+    recording = Recording(recorder.path)
+    assert recording.end - recording.start == pytest.approx(3600, abs=5)
+
+
+def test_a_limit_is_an_age_or_a_size():
+    assert [parse_keep(text) for text in ("30d", "10GiB")] == [Keep(age_s=30 * 86400), Keep(size_bytes=10 * GIB)]
+    for text in ("500m", "0d", "0", "30", "-1d"):
+        with pytest.raises(ValueError, match="an age"):
+            parse_keep(text)
+
+
+def test_the_systemd_unit_runs_this_installation(tmp_path):
+    unit = tmp_path / "tuiwatch.service"
+    unit.write_text(tuiwatch("record", "/var/lib/gpu 100%", "--keep=30d", "--keep=1GiB", "--systemd").stdout)
+    assert '-m tuiwatch record "/var/lib/gpu 100%%" --interval 1 --keep 30d --keep 1GiB\n' in unit.read_text()
+    if shutil.which("systemd-analyze"):
+        result = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
+        assert result.returncode == 0 and unit.name not in result.stderr, result.stderr

@@ -1,0 +1,1 @@
+"""GPU-hours by user."""
