@@ -69,7 +69,10 @@ def test_a_snapshot_takes_both_samples_and_frees_them(hopper, gpm_calls):
     hopper.set("gpu 2", "gpm", 0)
     gpus = snapshot(hopper.env())["gpus"]
     assert [[gpu[key] for key in KEYS] for gpu in gpus[1:]] == [[81.5, 42, 37], [None] * 3, [0] * 3]
-    assert gpm_calls() == {"QueryDeviceSupport": 4, "SampleAlloc": 6, "SampleGet": 6, "MetricsGet": 3, "SampleFree": 6}
+    calls = gpm_calls()
+    assert (calls["QueryDeviceSupport"], calls["SampleAlloc"], calls["SampleFree"]) == (4, 6, 6)
+    # The second reading, for link rates, may measure each GPU once more.
+    assert 3 <= calls["MetricsGet"] == calls["SampleGet"] - 3 <= 6
     text = tuiwatch("snapshot", env=hopper.env()).stdout
     assert "GPU 1 active: SMs 82%, tensor cores 42%, memory bandwidth 37%" in text
     assert "GPU 2 active: SMs N/A, tensor cores N/A, memory bandwidth N/A" in text
