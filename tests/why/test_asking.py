@@ -174,7 +174,7 @@ def test_an_older_hook_is_told_apart_at_once():
     ("words", "told"),
     [
         ([], "No hooked job is running"),
-        (["1"], "has no hook"),
+        (["1"], "has no running hook"),
         (["4194303"], "there is no process"),
         (["0"], "expected the PID"),
         (["1", "--hosts", "a,b"], "on one host"),
