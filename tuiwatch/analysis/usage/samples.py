@@ -31,8 +31,7 @@ class Samples:
         self._peaks: dict[str | None, int] = {}
 
     def add(self, frame: Frame) -> None:
-        earlier = self._times[-1] if self._times else None
-        if earlier is not None and not earlier <= frame.time <= earlier + 2 * _LONGEST_INTERVAL_S:
+        if self._times and not self._times[-1] <= frame.time <= self._times[0] + _LONGEST_INTERVAL_S:
             return  # no recorder writes such a stretch, and its masks would have no bound
         whole = self._whole_host and not frame.hidden_processes
         loads = {gpu.index: gpu.utilization_percent for gpu in frame.gpus if gpu.state == "ok"}
