@@ -68,18 +68,20 @@ def measure(title, directory):
     print(f"{title}: {cost}; {top['user']} has {top['gpu_hours']:.2f} GPU-hours", flush=True)
 
 
+def measure_each_kind(title, index):
+    measure(title, index.parent)
+    index.write_text(re.sub(r',"usage":.*', "}", index.read_text()))
+    measure(f"{title}, with an index that has no usage", index.parent)
+    index.unlink()
+    measure(f"{title}, with no index", index.parent)
+
+
 def main():
     argparse.ArgumentParser(description=__doc__).parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         source, day, week = Path(record(scratch, minute())), Path(scratch, "day"), Path(scratch, "week")
-        index = repeat(source, day, DAY_MINUTES)
-        measure("a day", day)
-        index.write_text(re.sub(r',"usage":.*', "}", index.read_text()))
-        measure("a day, with an index that has no usage", day)
-        index.unlink()
-        measure("a day, with no index", day)
-        repeat(source, week, 7 * DAY_MINUTES)
-        measure("a week", week)
+        measure_each_kind("a day", repeat(source, day, DAY_MINUTES))
+        measure_each_kind("a week", repeat(source, week, 7 * DAY_MINUTES))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+import random
 import re
 import time
 from pathlib import Path
@@ -15,6 +16,7 @@ from tuiwatch.model.frame import GpuUse
 from tuiwatch.model.recording import Header
 from tuiwatch.recording.writer import index_path
 from tuiwatch.report.usage import usage_by_user
+from tuiwatch.wire.codec import dumps
 
 
 def on(pid, user, *uses):
@@ -54,6 +56,24 @@ def test_the_figures_are_the_same_with_any_index(tmp_path, index):
         path.write_text(re.sub(r',"usage":.*', "}" if index == "earlier" else ',"usage":[1]}', path.read_text()))
     assert seconds(tmp_path) == (LAB, [])
     assert seconds(tmp_path, 75.5, 119.5) == ({"ana": (44, 19.5, 3), "bo": (88, 44, 2)}, [])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_samples_and_the_index_agree_on_a_host_where_everything_changes(tmp_path, seed):
+    chance = random.Random(seed)
+    pick = chance.choice
+
+    def at(second):
+        gpus = [gpu(n, utilization_percent=pick([None, 0, 4, 90]), state=pick(["ok"] * 9 + ["stale"])) for n in (0, 1)]
+        uses = [(n, pick([None, GIB, second]), pick([None, 0, 0, 30]), pick(["C", "C", "G", "M+C"])) for n in (0, 1)]
+        pids = chance.sample(range(1, 6), pick([0, 3, 5]))
+        processes = [on(pid, [None, "ana", "bo"][pid % 3], *chance.sample(uses, pick([1, 1, 2]))) for pid in pids]
+        return frame(gpus, processes, NOW + second)
+
+    index = index_path(record(tmp_path, [at(second) for second in range(200) if not 80 < second < 95]))
+    indexed = usage_by_user(str(tmp_path), None, None)
+    os.unlink(index)
+    assert len(indexed.users) == 3 and usage_by_user(str(tmp_path), None, None) == indexed
 
 
 def test_recorders_of_one_host_count_once_and_hosts_add_up(tmp_path):
@@ -101,10 +121,11 @@ def test_a_damaged_minute_is_a_gap(tmp_path):
     assert "skipped the rest of the minute" in usage_by_user(str(tmp_path), None, None).skipped[0]
 
 
-def test_a_change_of_the_wrong_shape_ends_its_minute(tmp_path):
-    first = {"time": NOW, "host": {"name": "a"}, "driver": {}}
+@pytest.mark.parametrize("entry", [7, -1, [-1, {}], [0, {}, 0]])
+def test_a_change_of_the_wrong_shape_ends_its_minute(tmp_path, entry):
+    first = json.loads(dumps(frame([gpu()], [], NOW)))
     lines = [{"tuiwatch": "recording", "version": 1, "header": {"host": "a"}}, {"frame": first}]
-    write_raw(tmp_path / "a.jsonl.gz", [json.dumps(each).encode() for each in [*lines, {"change": {"gpus~": [7]}}]])
+    write_raw(tmp_path / "a.jsonl.gz", [json.dumps(each).encode() for each in [*lines, {"change": {"gpus~": [entry]}}]])
     assert "an item that is not there" in usage_by_user(str(tmp_path), None, None).skipped[0]
 
 

@@ -67,8 +67,9 @@ def _change(item: Any, difference: dict[str, Any]) -> None:
                 setattr(item, name, getattr(item, name) + value)
             elif how == "~":
                 before = getattr(item, name)
-                if len(value) == 1 == len(before) and type(entry := value[0]) is list:
-                    _change(before[entry[0]], entry[1])
+                if len(value) == 1 == len(before) and type(entry := value[0]) is list and entry[0] == 0:
+                    place, inner = entry
+                    _change(before[place], inner)
                 else:
                     setattr(item, name, _changed_list(before, value, decoder))
             else:
@@ -79,10 +80,13 @@ def _changed_list(before: tuple[Any, ...], entries: list[Any], decoder: Any) -> 
     items = []
     for entry in entries:
         if type(entry) is list:
-            items.append(item := before[entry[0]])
-            _change(item, entry[1])
+            place, inner = entry
+            if place < 0:
+                raise WireError("a change names an item that is not there")
+            items.append(item := before[place])
+            _change(item, inner)
         else:
-            items.append(before[entry] if type(entry) is int else decoder([entry])[0])
+            items.append(before[entry] if type(entry) is int and entry >= 0 else decoder([entry])[0])
     if len(set(map(id, items))) < len(items):
         raise WireError("an item that is repeated cannot be changed in place")
     return items

@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from itertools import pairwise
+from collections.abc import Iterator
+from itertools import compress, pairwise
 from statistics import median_low
 
 from tuiwatch.model.frame import Frame
@@ -11,10 +12,11 @@ from tuiwatch.model.usage import Holding, Stretch, tick
 _HARDLY_BUSY_PERCENT = 5
 _LONGEST_INTERVAL_S = 3600
 _LATENESS_S = 3
-_BUSY, _IDLE, _UNKNOWN = "busy", "idle", "unknown"
 
-# Whether no process was left out, the GPUs that answered, and the state of each user on each GPU.
-_Verdict = tuple[bool, tuple[int, ...], tuple[tuple[str | None, int, str], ...]]
+# Whether no process was left out, the GPUs that answered, and each user on each GPU.
+_Layout = tuple[bool, tuple[int, ...], tuple[tuple[str | None, int], ...]]
+# For each user on each GPU: a percentage if busy, 0 if idle, and None if that cannot be told.
+_Verdicts = list[int | None]
 
 
 def is_gap(step_s: float, usual_s: float) -> bool:
@@ -27,7 +29,7 @@ class Samples:
     def __init__(self, *, whole_host: bool, since: float = -math.inf, until: float = math.inf) -> None:
         self._whole_host, self._since, self._until = whole_host, since, until
         self._times: list[float] = []
-        self._verdicts: list[_Verdict] = []
+        self._runs: list[tuple[_Layout, list[_Verdicts]]] = []
         self._peaks: dict[str | None, int] = {}
 
     def add(self, frame: Frame) -> None:
@@ -47,25 +49,26 @@ class Samples:
                     credited[index] += share
                 if use.kind == "G":
                     continue
-                if not shares.get(key := (user, index)):
+                if share:
+                    shares[user, index] = share
+                elif not (earlier := shares.get(key := (user, index), 0)):
                     # The driver credits the work of MPS's clients to its server.
-                    is_zero = share == 0 and "M" not in use.kind and shares.get(key, 0) == 0
-                    shares[key] = share or (0 if is_zero else None)
+                    shares[key] = share if earlier == 0 and "M" not in use.kind else None
                 if use.used_bytes is not None:
                     used[user] = used.get(user, 0) + use.used_bytes
-        states = []
-        for (user, index), share in shares.items():
-            load = loads[index]
-            if share:
-                state = _BUSY
-            elif load == 0 or (share == 0 and (load or 0) <= _HARDLY_BUSY_PERCENT + 2 * credited[index]):
-                state = _IDLE
-            else:
-                is_alone = whole and sum(other == index for _, other in shares) == 1
-                state = _BUSY if load and is_alone else _UNKNOWN
-            states.append((user, index, state))
+        for key, share in shares.items():
+            if not share:
+                load = loads[index := key[1]]
+                if load == 0 or (share == 0 and (load or 0) <= _HARDLY_BUSY_PERCENT + 2 * credited[index]):
+                    shares[key] = 0
+                else:
+                    is_alone = whole and sum(other == index for _, other in shares) == 1
+                    shares[key] = load if is_alone else None
+        layout = whole, tuple(loads), tuple(shares)
+        if not self._runs or self._runs[-1][0] != layout:
+            self._runs.append((layout, []))
+        self._runs[-1][1].append(list(shares.values()))
         self._times.append(frame.time)
-        self._verdicts.append((whole, tuple(loads), tuple(states)))
         if self._since <= frame.time <= self._until:
             for user, used_bytes in used.items():
                 if used_bytes > self._peaks.get(user, -1):
@@ -78,22 +81,30 @@ class Samples:
         usual_s = round(median_low(steps), 3) if steps else None
         sampled = whole = 0
         answering: dict[int, int] = defaultdict(int)
-        masks: dict[tuple[str | None, int], dict[str, int]] = defaultdict(lambda: defaultdict(int))
-        for (is_whole, gpus, states), mask in self._masks(usual_s or 0).items():
+        masks: dict[tuple[str | None, int], tuple[int, int, int]] = {}
+        each_mask = self._masks(usual_s or 0)
+        for (is_whole, gpus, keys), rows in self._runs:
+            counted = [(mask, row) for row, mask in zip(rows, each_mask, strict=False) if mask is not None]
+            if not counted:
+                continue
+            own, kept = zip(*counted, strict=True)
+            mask = sum(own)
             sampled, whole = sampled | mask, whole | mask * is_whole
             for index in gpus:
                 answering[index] |= mask
-            for user, index, state in states:
-                masks[user, index][state] |= mask
-        holdings = [Holding(*key, sum(own.values()), own[_BUSY], own[_IDLE]) for key, own in masks.items()]
+            for key, verdicts in zip(keys, zip(*kept, strict=True), strict=True):
+                held, busy, idle = masks.get(key, (0, 0, 0))
+                now_busy = sum(compress(own, verdicts))
+                unknown = sum(compress(own, [each is None for each in verdicts])) if None in verdicts else 0
+                masks[key] = held | mask, busy | now_busy, idle | mask - now_busy - unknown
+        holdings = [Holding(*key, *three) for key, three in masks.items()]
         parts = list(answering.items()), holdings, list(self._peaks.items())
         return Stretch(times[0], times[-1], usual_s, sampled, whole, *parts)
 
-    def _masks(self, usual_s: float) -> dict[_Verdict, int]:
-        """A sample stands for the time since the one before, as the driver's utilisation does."""
-        masks = defaultdict(int, {self._verdicts[0]: 1})
+    def _masks(self, usual_s: float) -> Iterator[int | None]:
+        """A sample stands for the time since the one before, as the driver's utilisation does. No two overlap."""
+        yield 1
         first = tick(self._times[0])
-        for (earlier, later), verdict in zip(pairwise(self._times), self._verdicts[1:], strict=True):
-            if not is_gap(later - earlier, usual_s):
-                masks[verdict] |= (2 << tick(later) - first) - (2 << tick(earlier) - first)
-        return masks
+        for earlier, later in pairwise(self._times):
+            mask = (2 << tick(later) - first) - (2 << tick(earlier) - first)
+            yield None if is_gap(later - earlier, usual_s) else mask
