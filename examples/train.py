@@ -54,13 +54,15 @@ class Transformer(nn.Module):
 def loss_on_random_text(model, batch, length):
     weight = model.embed_tokens.weight
     tokens = torch.randint(len(weight), (batch, length + 1), device=weight.device)
-    return functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+    logits = model(tokens[:, :-1])
+    return functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, help="stop after this many (default: never)")
     parser.add_argument("--eval-every", type=int, default=30, metavar="STEPS")
+    parser.add_argument("--eval-batch", type=int, metavar="N", help="(default: 8 times the training batch)")
     parser.add_argument("--pause", type=float, default=0.1, metavar="S", help="rest in each phase, to be watchable")
     options = parser.parse_args()
 
@@ -90,7 +92,7 @@ def main():
             model.eval()
             with torch.no_grad():
                 for _ in range(4):
-                    loss = loss_on_random_text(model, EVALUATION_BATCH_FACTOR * batch, CONTEXT)
+                    loss = loss_on_random_text(model, options.eval_batch or EVALUATION_BATCH_FACTOR * batch, CONTEXT)
                     time.sleep(2 * options.pause)
             model.train()
             print(f"evaluation  loss {loss.item():.3f}", flush=True)

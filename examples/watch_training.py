@@ -34,7 +34,7 @@ def simulated_environments(directory):
     machine.set("gpu", "count", 2)
     machine.set("gpu", "name", "Simulated RTX 3090")
     busy = {"utilization": "96 99 87 100 72 98 93", "power_w": "318 341 296 344 262", "temperature": "68 69 69 70"}
-    for key, value in (busy | {"fan": 64, "pstate": 2, "clock_mhz": 1905, "throttle": 0}).items():
+    for key, value in (busy | {"fan": 64, "pstate": 2, "clock_mhz": 1905, "throttle": 0, "kernel_us": 400}).items():
         machine.set("gpu 0", key, value)
     return machine.env(cuda=True) | {"CUDA_VISIBLE_DEVICES": "0"}, machine.env()
 

@@ -56,6 +56,7 @@ def training(stack, directory):
     for section, values in readings.items():
         for key, value in (values | {"pstate": 2, "clock_mhz": 1905, "memory_clock_mhz": 9501, "throttle": 0}).items():
             machine.set(section, key, value)
+    machine.set("gpu 0", "kernel_us", 400)
     machine.set("gpu 1", "processes", f"{server} C 21480 41")
     machine.set("gpu 2", "processes", f"{notebook} C 3172 0")
 

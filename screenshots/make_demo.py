@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 from contextlib import ExitStack, closing
@@ -13,15 +14,19 @@ from pathlib import Path
 from make import HOST, start, training
 
 from support.commands import TUIWATCH
-from tuiwatch.cli.commands.demo import DIRECTORY
+from tuiwatch.cli.commands.demo import ANSWERS, DIRECTORY
 from tuiwatch.collect.collector import Collector
+from tuiwatch.collect.why_command import Asker
 from tuiwatch.live.recorder import Recorder
 from tuiwatch.model.frame import Frame
 from tuiwatch.model.recording import Header
 from tuiwatch.wire.codec import decode, dumps, loads
+from tuiwatch.wire.why import Reply, reply_line
 
-SECONDS, SECOND_JOB_AT_S = 90, 20
+SECONDS, MORE_JOBS_AT_S, WHY_AT_S = 90, 20, 38
 LABEL = "A recording made on a simulator: PyTorch's allocator is real, the GPUs aren't."
+RECORDED = "This answer was recorded for the demo, 38 seconds in."
+ROOT = Path(__file__).resolve().parents[1]
 LEAKING = """\
 import time, torch
 from torch import nn
@@ -38,12 +43,20 @@ while True:
 """
 
 
+def without_paths(line, directory):
+    text = line.decode().replace(sys.executable, "python")
+    for folder in (directory, sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), ROOT):
+        text = text.replace(f"{folder}/", "")
+    return text
+
+
 def neutral(frame, directory):
     """Without the names and paths of whoever records it."""
-    text = dumps(frame).decode().replace(f"{directory}/", "").replace(sys.executable, "python")
-    frame = decode(Frame, loads(text))
+    frame = decode(Frame, loads(without_paths(dumps(frame), directory)))
+    placeless = {"host": HOST, "oom_counter": None, "oom_kills_at_start": None}
     processes = (
-        replace(each, user="ml", owner=None, job=each.job and replace(each.job, host=HOST)) for each in frame.processes
+        replace(each, user="ml", owner=None, job=each.job and replace(each.job, **placeless))
+        for each in frame.processes
     )
     return replace(frame, host=replace(frame.host, name=HOST), processes=tuple(processes))
 
@@ -53,23 +66,28 @@ def main():
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         os.environ.update(TUIWATCH_DIR=str(directory / "sockets"), XDG_STATE_HOME=str(directory / "state"))
         machine = training(stack, directory)
+        machine.set("gpu 2", "kernel_us", 800)
+        machine.set("gpu 3", "kernel_us", 8000)
         machine.load()
         (directory / "finetune.py").write_text(LEAKING)
         shutil.rmtree(DIRECTORY, ignore_errors=True)
         recorder = stack.enter_context(closing(Recorder(DIRECTORY, Header(HOST, label=LABEL))))
-        collector, began = stack.enter_context(Collector()), time.monotonic()
+        collector, began, replies = stack.enter_context(Collector()), time.monotonic(), []
         for second in range(SECONDS):
-            if second == SECOND_JOB_AT_S:
-                env = machine.env(cuda=True) | {"CUDA_VISIBLE_DEVICES": "3"}
-                start(
-                    stack,
-                    [TUIWATCH, "run", sys.executable, "finetune.py"],
-                    cwd=directory,
-                    env=env,
-                    stderr=subprocess.DEVNULL,
-                )
+            if second == MORE_JOBS_AT_S:
+                for gpu, script, folder in (("3", "finetune.py", directory), ("2", "examples/slow_loader.py", ROOT)):
+                    env = machine.env(cuda=True) | {"CUDA_VISIBLE_DEVICES": gpu}
+                    command = [TUIWATCH, "run", "--timing", sys.executable, script]
+                    start(stack, command, cwd=folder, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
             time.sleep(max(0, began + second - time.monotonic()))
-            recorder.add(neutral(collector.sample(), directory))
+            recorder.add(neutral(frame := collector.sample(), directory))
+            for process in frame.processes if second == WHY_AT_S else ():
+                if process.job:
+                    Asker().why(process.pid, replies.append)
+        answers = [replace(each.answer, notes=(*each.answer.notes, RECORDED)) for each in replies if each.answer]
+        assert len(answers) == 3, replies
+        lines = (without_paths(reply_line(Reply(answer=answer)), directory) for answer in answers)
+        Path(ANSWERS).write_text("".join(lines))
 
 
 if __name__ == "__main__":

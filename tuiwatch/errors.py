@@ -10,3 +10,10 @@ class UserError(Exception):
     def __init__(self, message: str, status: int = BAD_INPUT) -> None:
         super().__init__(message)
         self.status = status
+
+
+def install_extra(extra: str) -> str:
+    return (
+        f"It comes with tuiwatch[{extra}]. In the checkout, run: pip install '.[{extra}]' "
+        "(or the same with pipx install --force, or uv tool install)."
+    )

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tuiwatch.collect.collector import Collector
 from tuiwatch.console import say
-from tuiwatch.errors import FAILED, UserError
+from tuiwatch.errors import FAILED, UserError, install_extra
 from tuiwatch.export.prometheus import OomCounts, families
 from tuiwatch.sampling import every, stop_on
 
@@ -30,7 +30,7 @@ class Address(NamedTuple):
 def serve(address: Address, interval_s: float) -> None:
     """Until a signal."""
     if find_spec("prometheus_client") is None:
-        raise UserError("export needs prometheus_client. Install it with: pip install 'tuiwatch[export]'", FAILED)
+        raise UserError(f"export needs prometheus_client. {install_extra('export')}", FAILED)
     stopping = stop_on(signal.SIGINT, signal.SIGTERM)
     with Collector(activity=True) as collector:
         latest, turns = Latest(collector), every(interval_s, stopping)

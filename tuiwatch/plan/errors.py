@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
-from tuiwatch.errors import FAILED, UserError
+from tuiwatch.errors import FAILED, UserError, install_extra
 
 _LONGEST_REASON = 400
 
@@ -16,7 +16,7 @@ def require(name: str) -> Any:
         return import_module(name)
     except ImportError as error:
         library = name.partition(".")[0]
-        raise UserError(f"plan needs {library} ({reason(error)}). Run: pip install 'tuiwatch[plan]'", FAILED) from error
+        raise UserError(f"plan needs {library} ({reason(error)}). {install_extra('plan')}", FAILED) from error
 
 
 @contextmanager

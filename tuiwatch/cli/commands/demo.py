@@ -9,11 +9,13 @@ import tuiwatch
 from tuiwatch.cli.commands.replay import play
 from tuiwatch.cli.config import add_screen_options, preferences_of, with_settings
 from tuiwatch.recording.reader import open_recordings
+from tuiwatch.wire.why import reply_in
 
 EXAMPLES = """\
-  tuiwatch demo    press p for the peaks, l for the layers, or O for the OOM"""
+  tuiwatch demo    w says why a job holds its memory, and O jumps to an OOM"""
 
 DIRECTORY = os.path.join(os.path.dirname(tuiwatch.__file__), "demo")
+ANSWERS = os.path.join(DIRECTORY, "why.jsonl")
 # By then the graphs have something to show.
 _FROM_S = 35
 
@@ -26,4 +28,6 @@ parse = with_settings
 
 
 def run(arguments: argparse.Namespace) -> int:
-    return play(open_recordings(DIRECTORY)[0], "DEMO, simulated", preferences_of(arguments), _FROM_S)
+    with open(ANSWERS, "rb") as file:
+        answers = {each.answer.pid or 0: each for each in map(reply_in, file) if each and each.answer}
+    return play(open_recordings(DIRECTORY)[0], "DEMO, simulated", preferences_of(arguments), _FROM_S, answers)

@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tuiwatch.cli.config import add_screen_options, preferences_of, with_settings
 from tuiwatch.cli.output import emit
@@ -13,6 +13,7 @@ from tuiwatch.recording.reader import Recording, open_recordings
 from tuiwatch.render.reports.snapshot import snapshot_text
 from tuiwatch.tui.preferences import Preferences
 from tuiwatch.tui.state.player import Player
+from tuiwatch.wire.why import Reply
 
 EXAMPLES = """\
   tuiwatch replay runs/tonight          n jumps to the next peak, OOM or finding
@@ -36,12 +37,19 @@ def run(arguments: argparse.Namespace) -> int:
             say(f"tuiwatch: {text}.")
 
 
-def play(recordings: Sequence[Recording], title: str, preferences: Preferences, from_s: float = 0) -> int:
+def play(
+    recordings: Sequence[Recording],
+    title: str,
+    preferences: Preferences,
+    from_s: float = 0,
+    answers: Mapping[int, Reply] = {},
+) -> int:
     on_screen = os.isatty(1)
     first = recordings[0].frame_at(recordings[0].start + from_s if on_screen else recordings[0].end)
     if first is None:
         raise UserError(f"{recordings[0].path} has no readable sample.")
     player = Player(recordings, first, playing=True, title=title)
+    player.answers = answers
     player.finish_graph()
     if not on_screen:
         emit(snapshot_text(*player.shown(), ascii_only=preferences.ascii_only))

@@ -36,7 +36,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--layers", action="store_true", help="measure one step's activations, layer by layer")
     add("--trace", action="store_true", help="keep the line that made each tensor, for an OOM to list")
     add("--timing", action="store_true", help="time stages on the GPU's clock too, with CUDA events")
-    add("--passive", action="store_true", help="leave the allocator's peaks alone; some become bounds")
+    add("--passive", action="store_true", help="never reset PyTorch's peak; stage peaks are then ranges")
     add_alerts(parser)
 
 

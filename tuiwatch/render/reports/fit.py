@@ -13,7 +13,7 @@ _Field = tuple[str, Callable[[Trial], str]]
 
 _LEGEND = "Sizes are MiB. The number after a verdict is the memory left over, or the least that is missing."
 _RERUN = "* Checked by another run, with memory limited to that card's size."
-_TIGHT = "Tight: the trial fitted, but a long run keeps more cache than a few steps do, and may not."
+_TIGHT = "Tight: the trial fitted, but a long run keeps more cache than a few steps do, so it may not fit."
 
 
 def progress_words(trial: Trial) -> str:

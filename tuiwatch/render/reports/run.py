@@ -186,7 +186,8 @@ def _in_full(rank: Rank, width: int) -> list[Row]:
             [*allocator_pane(frame.processes[0], width)[:-1], *wrap(_SEEN_PEAKS, width, "dim")] if job.devices else []
         )
     history = History(frame)
-    rows = stages_pane(job, width)
+    ooms = post_mortems(job, width, MOST_OOMS)
+    rows = [*ooms[1:], BLANK, *stages_pane(job, width)] if ooms else stages_pane(job, width)
     if job.devices:
         rows += [BLANK, *allocator_pane(frame.processes[0], width), *budgets(job, width)]
     for device in job.devices:
@@ -195,5 +196,5 @@ def _in_full(rank: Rank, width: int) -> list[Row]:
             if job.trail:
                 rows += [BLANK, *memory_pane(frame.processes[0], device, history, width, _GRAPH_HEIGHT)]
     rows += [BLANK, *step] if (step := step_page(job, width)) else []
-    rows += [*post_mortems(job, width, MOST_OOMS), *events_pane(job, width, MOST_EVENTS)]
+    rows += events_pane(job, width, MOST_EVENTS)
     return [*rows, BLANK, *layer_map(job.models, width)] if job.models else rows

@@ -46,7 +46,9 @@ class WhyScreen(ProcessScreen):
                 self._reply = reply
                 wake()
 
-        if self.app.preferences.readonly:
+        if state.player and process and process.pid in state.player.answers:
+            take(state.player.answers[process.pid])
+        elif self.app.preferences.readonly:
             take(Reply(refusal="a job is not traced under --readonly."))
         elif state.player or state.actions.ask_why is None:
             take(Reply(refusal="only a running job can be asked. For the holders at an OOM, press p."))

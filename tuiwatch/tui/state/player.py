@@ -1,7 +1,7 @@
 """Moves through recorded time: a file's, or the live monitor's own."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from tuiwatch.model.frame import Frame
 from tuiwatch.model.recording import Moment
 from tuiwatch.recording.timeline import Timeline
 from tuiwatch.render.pages.playback import Position
+from tuiwatch.wire.why import Reply
 
 _SPEEDS = (0.25, 0.5, 1, 2, 5, 15, 60, 300)
 _COLUMNS_S = (0, 60, 600, 3600)
@@ -33,6 +34,8 @@ class Player:
         self._speed, self._zoom = _SPEEDS.index(1), 0
         self._graph_is_whole = False
         self.playing = playing
+        self.answers: Mapping[int, Reply] = {}
+        """What `why` said of a PID while it was recorded. Only the demo has any."""
 
     @property
     def at_end(self) -> bool:

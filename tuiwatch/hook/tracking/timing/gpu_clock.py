@@ -3,7 +3,6 @@
 from collections import defaultdict, deque
 from collections.abc import Callable
 from itertools import pairwise
-from statistics import fmean, median
 from typing import Any
 
 from tuiwatch.hook.allocator.cuda import Cuda
@@ -38,7 +37,9 @@ class GpuClock:
         """Waits for data come in bursts, which a median would hide."""
         samples = tuple(self._samples)
         names = {name for sample in samples for name in sample}
-        return {name: (fmean if name == DATA else median)([each.get(name, 0.0) for each in samples]) for name in names}
+        times = {name: sorted(sample.get(name, 0.0) for sample in samples) for name in names}
+        # Not with `statistics`, which takes a job 10 ms to import.
+        return {name: sum(own) / len(own) if name == DATA else own[len(own) // 2] for name, own in times.items()}
 
     def step_ends(self, thread: JobThread, now: float, *, counts: bool) -> None:
         if self._thread is thread:
