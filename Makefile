@@ -5,7 +5,9 @@ RELEASES ?= 2.2 2.3 2.4 2.5 2.6 2.7 2.8 2.9 2.10 2.11 2.12 2.13 2.14
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 READY_TO_RUN := $(VENV)/.installed-to-run
-PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+# One more than the cores, since many tests wait for a job or a screen.
+WORKERS ?= $(shell echo $$(($$(nproc) + 1)))
+PYTEST := $(BIN)/pytest -n $(WORKERS) --maxprocesses 4 --dist worksteal
 
 .PHONY: run test test-quick test-gpu test-old-torch test-torch-releases lint bench screenshots
 

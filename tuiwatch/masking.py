@@ -9,11 +9,13 @@ MASK = "***"
 # Patterns are compiled on first use: most command lines stop at _HINTS and need none.
 _HINTS = (
     *("token", "key", "pass", "pwd", "secret", "credential", "auth", "cookie", "bearer", "://"),
+    *("webhook", "--notify"),
     *("hf_", "sk-", "ghp_", "gho_", "ghu_", "ghs_", "ghr_", "_pat_", "glpat-", "xox", "akia", "asia", "aiza", "eyj"),
 )
 _SHAPE = (
     r"(?<![A-Za-z0-9_-])(?:hf_[A-Za-z0-9]{20,}|sk-(?=[\w-]{0,80}[A-Z0-9])[\w-]{20,}|gh[pousr]_[A-Za-z0-9]{20,}"
     r"|github_pat_\w{20,}|glpat-[\w-]{20,}|xox[abeprs]-[\w-]{10,}|(?:AKIA|ASIA)[A-Z0-9]{16}\b|AIza[\w-]{30,}"
+    r"|(?<=hooks\.slack\.com/)[\w/-]+|(?<=/api/webhooks/)[\w/-]+|(?<=\.office\.com/webhookb2/)[\w@/-]+"
     r"|eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]*)|(?<=\b[Bb]earer )[\w.~+/=-]{8,}"
 )
 _URL_PASSWORD = r"(://[^\s/:@]*:)[^\s/]+(?=@)"
@@ -34,7 +36,7 @@ def _words(text: str) -> frozenset[str]:
 
 
 _ALWAYS = ("password", "passwd", "passphrase", "secret", "apikey", "accesskey", "privatekey", "authkey", "authtoken")
-_AS_LAST_WORD = _words("auth authorization cookie credential credentials secrets")
+_AS_LAST_WORD = _words("auth authorization cookie credential credentials secrets webhook")
 _ABOUT_A_SECRET = _words("file path dir env name stdin length prompt url type")
 _IN_A_VARIABLE = _words("token key pat dsn webhook jwt bearer salt sas creds pw")
 # Language models have tokens, data sets have keys and algorithms have passes, none of them secret.
@@ -55,6 +57,7 @@ _ORDINARY_BEFORE = {
 def is_secret_name(name: str) -> bool:
     """Whether an option or variable of this name is likely to hold a secret."""
     words = [word.lower() for word in re.findall(_WORD, name)]
+    words = words[:-1] if words[-2:] == ["webhook", "url"] else words
     if not words or words[0] in ("no", "ask") or words[-1] in _ABOUT_A_SECRET:
         return False
     last, before = words[-1], words[-2] if len(words) > 1 else ""
@@ -103,11 +106,13 @@ def _mask(argument: str, before: str, titled: bool) -> str:
     after_option = before.startswith("-") and re.fullmatch(_OPTION, before)
     if after_option and is_secret_name(before) and not re.fullmatch(r"(?s)--.*|-[A-Za-z]", argument):
         return MASK
+    if before == _NOTIFY or argument.startswith(f"{_NOTIFY}="):
+        # A command's arguments may be a login, in any form.
+        program, *others = argument.split(None, 1) or [""]
+        return mask_urls(program) + f" {MASK}" * bool(others)
     if not _has_hint(argument):
         return argument
-    if before == _NOTIFY:
-        argument = mask_urls(argument)
-    elif _NOTIFY in argument:
+    if _NOTIFY in argument:
         start, option, rest = argument.partition(_NOTIFY)
         argument = start + option + mask_urls(rest)
     name, equals, value = argument.partition("=")

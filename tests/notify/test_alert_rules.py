@@ -91,6 +91,39 @@ def test_an_oom_that_was_told_is_not_told_again_with_the_end():
     assert events(*seconds, on=["oom"]) == ["oom"]
 
 
+def test_the_oom_that_ends_a_job_is_told_though_an_earlier_one_was():
+    caught, fatal = oom(time=NOW + 1), oom(time=NOW + 7)
+    dead = hooked(events=(caught, fatal), ending=Ending(NOW + 7, OUT_OF_MEMORY))
+    assert events(HOOKED, *[hooked(events=(caught,))] * 6, dead, on=["oom"]) == ["oom", "failed+oom"]
+
+
+@pytest.mark.parametrize(
+    ("ending", "sent"), [({"killed": True}, ["ended"]), ({}, ["ended"]), ({"error": "KeyError"}, ["failed", "ended"])]
+)
+def test_a_worker_that_ends_while_its_job_goes_on_is_news_only_if_it_failed(ending, sent):
+    def both(main=None, worker=None):
+        jobs = job(launch="a", ending=main), job(launch="a", ending=worker)
+        return frame(processes=[process(100 + n, started=NOW - 9 + n, job=each) for n, each in enumerate(jobs)])
+
+    gone = Ending(NOW + 1, **ending)
+    assert events(both(), *[both(worker=gone)] * 15, both(Ending(NOW + 16), gone)) == sent
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--notify", "curl -u ann:s3cr3t -d @- host/s3cr3t"],
+        ["--notify=mail s3cr3t"],
+        ["--slack-webhook", "http://host/s3cr3t"],
+        ["--webhook_url=http://host/s3cr3t"],
+        ["https://hooks.slack.com/services/T0/B0/s3cr3t"],
+        ["https://discord.com/api/webhooks/12/s3cr3t"],
+    ],
+)
+def test_a_receiver_s_arguments_and_a_job_s_own_webhook_are_masked(words):
+    assert "s3cr3t" not in " ".join(mask_command(["program", *words]))
+
+
 def test_128_ranks_end_as_one_job_and_the_cause_is_named():
     def cluster(ending_of):
         def rank(n):
@@ -111,7 +144,6 @@ def test_128_ranks_end_as_one_job_and_the_cause_is_named():
     [
         ["--notify", "https://ann:s3cr3t@host/s3cr3t?a=s3cr3t"],
         ["--notify=https://host?s3cr3t"],
-        ["--notify", "curl -d @- 'https://host/s3cr3t'"],
         ["-c", "tuiwatch --notify 'https://s3cr3t@host/a&b=s3cr3t'"],
     ],
 )

@@ -50,16 +50,31 @@ def test_a_signal_reaches_the_job_and_the_settings_file_asks_for_the_alert(webho
     assert "was killed by SIGTERM" in alert["text"]
 
 
+def test_record_and_a_run_inside_a_run_take_the_settings_file(webhook, tmp_path):
+    write_settings(f'notify = ["bell", "{webhook.url()}"]')
+    assert tuiwatch("record", tmp_path / "recorded", "--duration", 0.1).returncode == 0
+    assert tuiwatch("run", TUIWATCH, "run", "false").stderr == ""
+    assert len(webhook.alerts) == 1
+
+
+@pytest.mark.parametrize("command", [(), ("record", "folder"), ("run",)])
+def test_a_second_receiver_without_its_option_is_not_printed(command):
+    result = tuiwatch(*command, "--notify", "bell", "https://127.0.0.1/s3cr3t")
+    assert result.returncode and "127.0.0.1" in result.stderr and "s3cr3t" not in result.stderr
+
+
 def test_slow_and_failing_receivers_are_reported_and_hold_up_no_other(webhook):
     receivers = [webhook.url("hang"), webhook.url(500), webhook.url(302), "false", webhook.url()]
     result = tuiwatch("run", *(f"--notify={each}" for each in receivers), "true", timeout=9)
     assert (result.returncode, len(webhook.alerts)) == (0, 4)
-    for words in ("had not taken 1 alert", "status 500", "status 302", "false: it ended with exit status 1"):
+    for words in ("still busy with 1 alert", "status 500", "status 302", "false: it ended with exit status 1"):
         assert words in result.stderr
     assert "s3cr3t" not in result.stderr
 
 
-@pytest.mark.parametrize("where", ["no-such-program", "ftp://127.0.0.1/s3cr3t", "127.0.0.1/s3cr3t", "tee 's3cr3t"])
+@pytest.mark.parametrize(
+    "where", ["no-such-program", "ftp://127.0.0.1/s3cr3t", "127.0.0.1/s3cr3t", "tee 's3cr3t", "tee a | wc"]
+)
 def test_a_bad_receiver_is_refused_before_the_job_starts(where):
     result = tuiwatch("run", "--notify", where, "echo", "started")
     assert (result.returncode, result.stdout) == (2, "")

@@ -55,6 +55,13 @@ def test_a_loader_s_batch_size_does_not_excuse_a_slower_step():
     assert ["Step, ms" in text for text in regressions(figures, ["a", "b"], 5)] == [True]
 
 
+def test_a_wait_that_could_not_be_judged_stands_where_the_findings_do():
+    job = RUNS["starved"]
+    text = report_text(Summary((Rank(replace(job, timing=replace(job.timing, starved_steps=50)), "ended"),)))
+    assert "No findings" not in text
+    assert text.index("55% of each step went to waiting for data") < text.index("num_workers") < text.index("─ Peaks")
+
+
 def test_a_larger_batch_may_take_longer_a_step(run):
     assert run("compare", "base", "larger", "--fail-over", "5%").returncode == 0
 

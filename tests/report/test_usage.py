@@ -159,6 +159,11 @@ def test_the_command_gives_text_json_and_csv(tmp_path):
     assert "is not before --until" in tuiwatch(*by_user, "--since=1d", "--until=2d").stderr
 
 
+def test_a_period_that_ends_before_the_recordings_is_refused(tmp_path):
+    record(tmp_path, [frame(time=NOW + second) for second in range(3)])
+    assert "before the recordings begin" in tuiwatch("report", tmp_path, "--by", "user", "--until", "2020-01-01").stderr
+
+
 def test_a_time_is_a_date_or_an_age():
     assert parse_time("2026-03-01T14:30Z") == parse_time("2026-03-01 15:30+01:00") == 1772375400
     assert parse_time("7d") == pytest.approx(time.time() - 7 * 86400, abs=5)

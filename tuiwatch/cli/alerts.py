@@ -1,6 +1,7 @@
 """`--notify` and `--notify-on`, for the monitor, `record` and `run`."""
 
 import argparse
+import os
 from typing import TYPE_CHECKING
 
 from tuiwatch.cli.options import nearest
@@ -27,14 +28,18 @@ def wishes_of(arguments: argparse.Namespace) -> "Wishes | None":
     if not arguments.notify or _OFF in arguments.notify:
         return None
     from tuiwatch.cli.config import config_path
-    from tuiwatch.notify.receivers import Wishes, receiver_for
+    from tuiwatch.notify.receivers import BELL, Wishes, receiver_for
 
+    # A batch job has no terminal, and did not ask for the bell itself.
+    is_silent = "notify" in from_file and not any(map(os.isatty, range(3)))
     try:
-        receivers = tuple(map(receiver_for, dict.fromkeys(arguments.notify)))
+        receivers = tuple(
+            receiver_for(each) for each in dict.fromkeys(arguments.notify) if each != BELL or not is_silent
+        )
     except ValueError as error:
         source = f"{config_path()}: notify" if "notify" in from_file else "--notify"
         raise UserError(f"{source}: {error}.") from None
-    return Wishes(receivers, frozenset(arguments.notify_on or EVENTS))
+    return Wishes(receivers, frozenset(arguments.notify_on or EVENTS)) if receivers else None
 
 
 def _events(text: str) -> list[str]:

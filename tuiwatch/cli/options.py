@@ -37,7 +37,10 @@ def refuse_strays(parser: argparse.ArgumentParser, strays: Sequence[str], hint: 
         guess = nearest(option.lstrip("-"), longer[:1] or known, "--", cutoff=0 if longer else 0.6)
         parser.error(f"unknown option {option!r}. {guess}See {parser.prog} --help.")
     if strays:
-        parser.error(f"unrecognized arguments: {' '.join(strays)}. {hint}".removesuffix(". "))
+        from tuiwatch.masking import mask_urls
+
+        hint = "For a second receiver of alerts, repeat --notify" if "://" in strays[0] else hint
+        parser.error(f"unrecognized arguments: {mask_urls(' '.join(strays))}. {hint}".removesuffix(". "))
 
 
 def nearest(word: str, known: Iterable[str], prefix: str = "", cutoff: float = 0.6) -> str:

@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +14,7 @@ from tuiwatch.cli.filters import selection_of
 from tuiwatch.cli.hosts import names_hosts, remotes_of, require_an_answer
 from tuiwatch.cli.log_file import Log
 from tuiwatch.cli.output import emit, json_text
+from tuiwatch.errors import UserError
 from tuiwatch.export.json import cluster_document, snapshot_document
 from tuiwatch.model.cluster import Cluster, Node
 from tuiwatch.model.frame import Frame
@@ -35,8 +37,19 @@ def write_once(arguments: argparse.Namespace) -> None:
         emit(json_text(_document(arguments, nodes)), arguments.output)
     else:
         sheet = _sheet(arguments)
+        _spare_a_log(arguments.output, sheet.header)
         emit(sheet.header + _rows(sheet, nodes, {}), arguments.output)
     require_an_answer(nodes)
+
+
+def _spare_a_log(path: str | None, header: str) -> None:
+    """A forgotten --count must not wipe months of samples. A row begins with its time, and its host."""
+    if path and os.path.isfile(path):
+        with suppress(OSError), open(path, encoding="utf-8", errors="replace", newline="") as file:
+            first_times: dict[str, str] = {}
+            rows = (line.split(",") for line in file) if file.read(len(header)) == header else ()
+            if any(len(row) > 1 and first_times.setdefault(row[1], row[0]) != row[0] for row in rows):
+                raise UserError(f"{path} is a log of several samples. To add one to it, add --count 1.")
 
 
 def keep_writing(arguments: argparse.Namespace) -> None:

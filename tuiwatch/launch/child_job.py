@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from tuiwatch.notify.receivers import Wishes
 
 _PASSED_ON = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
+_PASSED_ON |= {signal.SIGALRM, signal.SIGXCPU}
 
 
 def run_as_child(launch: Launch, directory: str | None, metrics: Sequence[Metric], wishes: "Wishes | None") -> int:

@@ -14,6 +14,7 @@ import tuiwatch
 from tuiwatch import settings
 from tuiwatch.errors import UserError
 from tuiwatch.launch.environment import inherited_environment
+from tuiwatch.masking import mask_urls
 from tuiwatch.settings import disabled
 
 NOT_EXECUTABLE = 126
@@ -158,7 +159,7 @@ def _program(name: str, environment: Mapping[str, str]) -> str:
         advice = "Use chmod +x, or put its interpreter before it."
         raise UserError(f"cannot run {path!r}: it is not executable. {advice}", NOT_EXECUTABLE)
     advice = f"For the file in this folder, write ./{name}" if os.path.isfile(name) else "Check its name and your PATH."
-    raise UserError(f"cannot run {name!r}: command not found. {advice}", NOT_FOUND)
+    raise UserError(f"cannot run {mask_urls(name)!r}: command not found. {advice}", NOT_FOUND)
 
 
 def _which(name: str, environment: Mapping[str, str]) -> str | None:

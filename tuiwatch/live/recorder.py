@@ -61,8 +61,8 @@ class Recorder:
 
     def _delete_oldest(self, keep: Keep) -> None:
         try:
-            if os.path.isdir(self._directory):
-                delete_oldest(self._directory, self._host, keep)
+            for path in delete_oldest(self._directory, self._host, keep) if os.path.isdir(self._directory) else ():
+                say(f"tuiwatch: deleted {path}, as --keep asks.")
         except OSError as error:
             say(f"tuiwatch: cannot delete old recordings: {error.filename}: {error.strerror}.")
 

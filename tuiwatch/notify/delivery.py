@@ -58,7 +58,7 @@ class _Outbox:
         if self._thread:
             self._thread.join(max(0, deadline - time.monotonic()))
         if left := self._added - self._tried:
-            self._fail(f"it had not taken {plural(left, 'alert')} after {_WAIT_AT_EXIT_S:.0f} s")
+            self._fail(f"it was still busy with {plural(left, 'alert')} after {_WAIT_AT_EXIT_S:.0f} s")
 
     def _deliver(self) -> None:
         while alert := self._waiting.get():

@@ -33,7 +33,9 @@ class EndedJobs:
         for each in (each for followed in self._hosts.values() for each in followed.values() if not each.is_told):
             jobs.setdefault(each.member.job_key, []).append(each)
         for job in jobs.values():
-            if ended := _due(job, now, is_last=is_last):
+            for each in _ended_helpers(job):
+                each.is_told = True
+            if ended := _due([each for each in job if not each.is_told], now, is_last=is_last):
                 # A job that has lost a rank is over, however long the others hang on.
                 for each in job if job[0].member.is_rank else ended:
                     each.is_told = True
@@ -69,6 +71,21 @@ def _is_another(old: Process, new: Process) -> bool:
     if old.job and new.job:
         return old.job.started != new.job.started
     return old.started is not None and new.started is not None and abs(old.started - new.started) > 2
+
+
+def _ended_helpers(job: list[_Followed]) -> list[_Followed]:
+    """A job's later processes come and go as it works, and leaving a Pool kills its workers. That is no news."""
+
+    def started(each: _Followed) -> float:
+        process = each.member.process
+        return process.started or (process.job.started if process.job else 0)
+
+    def is_in_trouble(each: _Followed) -> bool:
+        job = each.member.process.job
+        return bool(job and job.ending and (job.ending.error or job.ending.oom_killed))
+
+    later = sorted(job, key=started)[1:]
+    return [each for each in later if each.ended_at is not None and not (each.member.is_rank or is_in_trouble(each))]
 
 
 def _due(job: list[_Followed], now: float, *, is_last: bool) -> list[_Followed]:

@@ -1,7 +1,7 @@
 """Out-of-memory errors. One that ends its job is left for the alert about that end."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from tuiwatch.analysis.findings import Finding
@@ -23,7 +23,8 @@ class _Burst:
     first_at: float
     last_at: float
     members: dict[tuple[str, int], Member]
-    was_sent: bool = False
+    sent_until: float | None = None
+    """The time of the latest OOM when the alert went out."""
 
 
 class Ooms:
@@ -41,11 +42,14 @@ class Ooms:
         for host, frame in current_frames(nodes):
             self._take(host, frame, now)
         for key, burst in list(self._bursts.items()):
-            if not burst.was_sent and (is_last or now - burst.first_at >= _TIME_TO_DIE_S):
+            if burst.sent_until is None and (is_last or now - burst.first_at >= _TIME_TO_DIE_S):
                 members = list(burst.members.values())
                 is_held = now - burst.first_at < self._fatal_held_s and any(map(last_oom, members))
                 if not is_held and (found := _finding(members[0])):
-                    burst.was_sent, headline = True, f"{job_name(members)} ran out of GPU memory."
+                    burst.sent_until, headline = (
+                        _latest_oom_time(members),
+                        f"{job_name(members)} ran out of GPU memory.",
+                    )
                     yield Alert(("oom",), members[0].host, headline, (), members, found.gpus, found)
             if now - burst.last_at > _QUIET_S:
                 del self._bursts[key]
@@ -54,7 +58,7 @@ class Ooms:
         """Leaves the job's OOM to the alert about its end. Returns whether it has been told already."""
         keys = {each.job_key for each in ending.members if "oom" in ending.events} & self._bursts.keys()
         bursts = [self._bursts.pop(key) for key in keys]
-        return any(burst.was_sent for burst in bursts)
+        return any((burst.sent_until or -math.inf) >= _latest_oom_time(ending.members) for burst in bursts)
 
     def _take(self, host: str, frame: Frame, now: float) -> None:
         began, before = self._began.setdefault(host, self._since or frame.time), self._latest.get(host, {})
@@ -67,6 +71,11 @@ class Ooms:
                 self._bursts.setdefault(member.job_key, _Burst(now, now, {})).last_at = now
             if burst := self._bursts.get(member.job_key):
                 burst.members[host, process.pid] = member
+
+
+def _latest_oom_time(members: Iterable[Member]) -> float:
+    jobs = (each.process.job for each in members if each.process.job)
+    return max((event.time for job in jobs for event in oom_events(job)), default=0.0)
 
 
 def last_oom(member: Member) -> Finding | None:

@@ -45,6 +45,8 @@ def receiver_for(text: str) -> Receiver:
         raise ValueError(f"the command has {str(error).lower()}") from None
     if not words:
         raise ValueError("expected bell, a URL or a command")
+    if operator := next((word for word in words if word in ("|", ">", ">>", "<", "&&", "||", ";")), None):
+        raise ValueError(f'no shell runs the command, so {operator} would be an argument. Write: sh -c "..."')
     if not (program := shutil.which(os.path.expanduser(words[0]))):
         if re.match(r"[\w-]+(\.[\w-]+)*(\.[\w-]+|:\d+)/", words[0]):
             raise ValueError("there is no such program. A URL begins with https:// or http://")

@@ -35,8 +35,9 @@ class _File(NamedTuple):
     pid: int
 
 
-def delete_oldest(directory: str, host: str, keep: Keep) -> None:
-    """Leaves room for one more file. Raises OSError."""
+def delete_oldest(directory: str, host: str, keep: Keep) -> list[str]:
+    """Leaves room for one more file, and returns those that it deleted. Raises OSError."""
+    deleted = []
     files = sorted(_own_files(directory, host))
     excess_bytes = sum(each.size_bytes for each in files) - keep.size_bytes * (1 - 1 / _PARTS)
     for each in files:
@@ -44,9 +45,11 @@ def delete_oldest(directory: str, host: str, keep: Keep) -> None:
         with suppress(FileNotFoundError):  # another recorder was quicker
             if is_due and not _is_being_written(each):
                 os.unlink(each.path)
+                deleted.append(each.path)
                 excess_bytes -= each.size_bytes
                 if _own_status(index_path(each.path)):
                     os.unlink(index_path(each.path))
+    return deleted
 
 
 def _own_files(directory: str, host: str) -> Iterator[_File]:

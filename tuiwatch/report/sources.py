@@ -59,7 +59,8 @@ def read_source(path: str) -> Source:
         except ValueError as error:
             raise UserError(f"{path}: {clean(str(error))}.") from None
         except OSError as error:
-            raise UserError(f"cannot read {path}: {error.strerror}.") from None
+            hint = " It takes a recording, not a PID: make one with tuiwatch run --record DIR." * path.isdecimal()
+            raise UserError(f"cannot read {path}: {error.strerror}.{hint}") from None
         if not tables:
             raise UserError(f"{path} holds no row of an nccl-tests table. For a recording, give its directory.")
         source = Source(tables, [f"{path}: {text}" for text in skipped])

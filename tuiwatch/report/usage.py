@@ -49,8 +49,10 @@ def _period(recordings: list[Recording], since: float | None, until: float | Non
         raise UserError(f"--since, {date(since)}, is not before --until. A date alone means the start of that day.")
     if since is not None and since > now:
         raise UserError(f"--since, {date(since)}, is in the future.")
+    if since is None and until is not None and until <= first:
+        raise UserError(f"--until, {date(until)}, is before the recordings begin, at {date(first)}.")
     if until is not None:
-        return min(first, until) if since is None else since, min(until, now)
+        return first if since is None else since, min(until, now)
     if since is None:
         return first, last
     # "The last 7 days" must show a recorder that stopped yesterday, but not the wait for the next sample.

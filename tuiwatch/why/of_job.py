@@ -24,6 +24,7 @@ from tuiwatch.wire.jobs import MESSAGE_LIMIT_BYTES, JobReader
 from tuiwatch.wire.why import reply_in, request_line
 
 _FIRST_WORD_S, _SILENCE_S, _TURN_S = 3.0, 8.0, 8.0
+_NONE_RUNS = "No hooked job is running. For one that has ended, run: tuiwatch report."
 
 
 class _Busy(Exception):
@@ -36,7 +37,7 @@ def only_hooked_pid() -> int:
         pids = sorted(pid for pid, each in hooks.read(time.monotonic() + _FIRST_WORD_S).items() if not each.gone)
     if len(pids) == 1:
         return pids[0]
-    among = f"These jobs are hooked: {', '.join(map(str, pids[:32]))}." if pids else "No hooked job is running."
+    among = f"These jobs are hooked: {', '.join(map(str, pids[:32]))}." if pids else _NONE_RUNS
     raise UserError(f"give a PID, or a snapshot file. {among}")
 
 

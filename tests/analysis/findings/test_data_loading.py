@@ -21,13 +21,13 @@ def found(timing=STARVED, busy=35, cpu_limit=None, machine=10):
     ("loader", "more", "advice"),
     [
         (None, {}, "Load the next batches in other processes"),
-        (Loader(0, 8, 16, 1.0), {}, "Set num_workers, to 8"),
+        (Loader(0, 8, 16, 1.0), {}, "Set num_workers: try 8"),
         (Loader(0, 8, 16, 1.0), {"cpu_limit": 1.0}, "Get more cores"),
-        (Loader(0, 8, 1, 0.1), {}, "Set num_workers, to 4"),
-        (Loader(2, 8, 16, 1.9), {}, "Raise num_workers, to 4"),
+        (Loader(0, 8, 1, 0.1), {}, "Set num_workers: try 4"),
+        (Loader(2, 8, 16, 1.9), {}, "Raise num_workers: try 4"),
         (Loader(8, 8, 4, 3.5), {}, "Get more cores"),
         (Loader(8, 8, 64, 3.9), {"cpu_limit": 4.0}, "Get more cores"),
-        (Loader(8, 8, 64, 0.4), {}, "Raise num_workers, or copy the data"),
+        (Loader(8, 8, 64, 0.4), {}, "Raise num_workers: try 16. Or copy the data"),
         (Loader(8, 8, 64, 2.0), {"machine": 99}, "Free some cores"),
     ],
 )

@@ -46,10 +46,8 @@ def loader_advice(loader: Loader | None, cpu_limit: float | None = None, machine
     if not workers:
         seen = "The DataLoader has no workers, so the job loads each batch itself"
         if busy is not None and busy < _BUSY_SHARE:
-            return (
-                f"Set num_workers, to 4 for a start. {seen}, and is mostly blocked meanwhile, as on a disk or network."
-            )
-        cure = f"Set num_workers, to {min(8, cores - 1)} for a start" if cores > 1 else "Get more cores for workers"
+            return f"Set num_workers: try 4. {seen}, and is mostly blocked meanwhile, as on a disk or network."
+        cure = f"Set num_workers: try {min(8, cores - 1)}" if cores > 1 else "Get more cores for workers"
         return f"{cure}. {seen}; {may_use}."
     these = f"The loader's {plural(workers, 'worker')}"
     if busy is None:
@@ -57,8 +55,9 @@ def loader_advice(loader: Loader | None, cpu_limit: float | None = None, machine
     taken = f"{busy:.1f} of {plural(cores, 'core')}"
     if busy >= _BUSY_SHARE * min(workers, cores):
         if workers < cores - 1:
-            return f"Raise num_workers, to {min(2 * workers, cores - 1)} for a start. {these} stay busy, on {taken}."
+            return f"Raise num_workers: try {min(2 * workers, cores - 1)}. {these} stay busy, on {taken}."
         return f"Get more cores, or {_LESS_WORK}. {these} stay busy on {taken}, so more would not help."
     if (machine_percent or 0) >= _FULL_MACHINE_PERCENT:
         return f"Free some cores, or {_LESS_WORK}. {these} get only {taken}, as the machine's cores are all busy."
-    return f"Raise num_workers, or {_STORAGE}. {these} use little CPU: they are blocked, as on a disk or network."
+    cure = f"Raise num_workers: try {2 * workers}. Or {_STORAGE}"
+    return f"{cure}. {these} use little CPU: they are blocked, as on a disk or network."

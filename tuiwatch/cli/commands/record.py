@@ -42,7 +42,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
-    return with_alert_settings(parser, parser.parse_args(words))
+    return with_alert_settings(parser.parse_args(words))
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -5,11 +5,13 @@ accelerate, a shell script. Everything from COMMAND on is the command's own, as
 are its streams, signals and exit status."""
 
 import argparse
+import os
 import re
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
+from tuiwatch import settings
 from tuiwatch.cli.alerts import add_alerts, wishes_of
 from tuiwatch.cli.config import with_alert_settings
 from tuiwatch.cli.options import number, parse_size_option
@@ -51,11 +53,12 @@ def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Nam
     if arguments.notify_on and set(arguments.notify_on) == {"free"}:
         parser.error("run tells only of its own job. For free GPUs, use: tuiwatch --notify WHERE --notify-on free")
     arguments.command = words[end + 1 :] if "--" in words[end : end + 1] else words[end:]
-    return with_alert_settings(parser, arguments)
+    # The outer `run` tells of the whole job.
+    return arguments if settings.LAUNCH in os.environ else with_alert_settings(arguments)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    wishes = wishes_of(arguments)
+    wishes = None if set(arguments.notify_on or ()) == {"free"} else wishes_of(arguments)
     switches = arguments.passive, arguments.layers, arguments.trace, arguments.timing
     launch = prepare(arguments.command, HookOptions(arguments.reserve, arguments.fraction, *switches))
     if launch.warning and sys.stderr:

@@ -4,7 +4,6 @@ from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import median
 
-from tuiwatch.analysis.findings.data_loading import loader_advice
 from tuiwatch.analysis.step_time import Clock, has_gpu_times, split
 from tuiwatch.model.job import Job
 from tuiwatch.model.timing import DATA, OTHER, StageTime, StepTime, Timing
@@ -77,18 +76,16 @@ def step_page(job: Job, width: int) -> list[Row]:
             else wrap("Several threads train, so the step is not split by stage.", width)
         )
         rows += [*cpu_only_note(job, width), *_loader(timing, width)]
-        rows += [spans for text in _remarks(job, timing) for spans in wrap(text, width)]
+        rows += [spans for text in _remarks(timing) for spans in wrap(text, width)]
     return rows + step_graph(job.step_times, width)
 
 
-def _remarks(job: Job, timing: Timing) -> Iterator[str]:
+def _remarks(timing: Timing) -> Iterator[str]:
     """Losses that no finding tells of."""
     if timing.epoch_start_share >= _NOTABLE_SHARE:
         text = f"In addition, {timing.epoch_start_share:.0%} of the run was spent between epochs."
         restarts = " If the workers restart for each epoch, set persistent_workers=True."
         yield text + restarts * bool(timing.loader and timing.loader.workers)
-    if timing.starved_steps and job.ending and job.devices and not has_gpu_times(timing):
-        yield f"If the GPU was idle during the wait for data, this would help: {loader_advice(timing.loader)}"
 
 
 def step_graph(points: Sequence[StepTime], width: int) -> list[Row]:
@@ -185,7 +182,7 @@ def _loader(timing: Timing, width: int) -> list[Row]:
         facts += [labelled("batch", loader.batch_size)] if loader.batch_size else []
         if loader.busy_cores is not None:
             of = f" of {loader.cores}" if loader.cores else ""
-            facts.append(labelled("busy cores", f"{loader.busy_cores:.1f}{of}"))
+            facts.append(labelled("CPU cores used for loading", f"{loader.busy_cores:.1f}{of}"))
     if timing.gpu_device and has_gpu_times(timing):
         facts.append(labelled("GPU time on", timing.gpu_device))
     return flow(facts, width)

@@ -5,8 +5,10 @@ from dataclasses import replace
 from tuiwatch import __version__
 from tuiwatch.analysis.distributed import extremes
 from tuiwatch.analysis.findings import Finding
+from tuiwatch.analysis.findings.data_loading import loader_advice
 from tuiwatch.analysis.history import History
 from tuiwatch.analysis.runs.summary import Rank, Summary
+from tuiwatch.analysis.step_time import data_share, has_gpu_times
 from tuiwatch.render.panes.breakdown import breakdown_pane, peak_pane
 from tuiwatch.render.panes.findings import findings_pane
 from tuiwatch.render.panes.layers import layer_map
@@ -41,7 +43,8 @@ def report_text(summary: Summary, width: int = 80, ascii_only: bool = False) -> 
         rows += [BLANK, *_ranks(summary, width), BLANK, rule(name, width)]
     rows += [*wrap(_fate(worst, summary.start is not None), width), *flow(job_facts(worst.frame.processes[0]), width)]
     rows += [*hook_notes(worst.frame.processes[0], width), BLANK]
-    rows += _findings(found, width, many=many)
+    waits = _unjudged_wait(summary, width)
+    rows += (_findings(found, width, many=many) if found or not waits else []) + waits
     return plain_text([*rows, BLANK, *_in_full(worst, width), *_fault(summary, width)], width, ascii_only)
 
 
@@ -73,6 +76,18 @@ def _by_job(summary: Summary, width: int) -> list[Row]:
     rows += [*_run(replace(summary, ranks=()), width), BLANK, rule(plural(len(jobs), "job"), width, IN_MIB)]
     rows += [*table(columns, jobs, width), *wrap("For one job in full, add --pid and its PID.", width), BLANK]
     return rows + _findings(found, width, many=True)
+
+
+def _unjudged_wait(summary: Summary, width: int) -> list[Row]:
+    """It is no finding, as only a monitor or --timing can tell that the GPU was idle."""
+    timing = summary.timing
+    if summary.start is not None or not (timing and timing.starved_steps) or has_gpu_times(timing):
+        return []
+    if any(each.kind == "data-starved" for each in summary.findings):
+        return []
+    text = f"{data_share(timing) or 0:.0%} of each step went to waiting for data. To see whether the GPU was idle"
+    text += " meanwhile, use tuiwatch run --timing. If it was:"
+    return [*wrap(text, width), *wrap(loader_advice(timing.loader), width, lead=("  → ", ""))]
 
 
 def _findings(found: list[Finding], width: int, *, many: bool) -> list[Row]:

@@ -109,7 +109,9 @@ class HostState:
             "gpu": isinstance(chosen, Gpu),
             "process": process,
             "job": job,
-            "can ask": job and not job.ending and self.actions.ask_why and not self.player,
+            "can ask": process and process.pid in self.player.answers
+            if self.player
+            else job and not job.ending and self.actions.ask_why,
             "devices": process and len(process.devices) > 1,
             "signals": (process or self.view.tagged) and self.actions.send_signal and not self.player,
             "filter": self.view.search,
