@@ -4,6 +4,7 @@ import argparse
 import os
 from typing import TYPE_CHECKING
 
+from tuiwatch.cli.config import config_path, with_alert_settings
 from tuiwatch.cli.options import nearest
 from tuiwatch.errors import UserError
 
@@ -21,13 +22,18 @@ def add_alerts(parser: argparse.ArgumentParser) -> None:
     add("--notify-on", metavar="LIST", type=_events, action="extend", help=f"only some of: {','.join(EVENTS)}")
 
 
+def with_alerts_from_settings(arguments: argparse.Namespace) -> argparse.Namespace:
+    """The file's values are checked by a parser of these options alone, since a command's may require others."""
+    add_alerts(parser := argparse.ArgumentParser())
+    return with_alert_settings(parser, arguments)
+
+
 def wishes_of(arguments: argparse.Namespace) -> "Wishes | None":
     from_file = getattr(arguments, "from_file", ())
     if not arguments.notify and arguments.notify_on and "notify_on" not in from_file:
         raise UserError("--notify-on needs --notify, which says where alerts go.")
     if not arguments.notify or _OFF in arguments.notify:
         return None
-    from tuiwatch.cli.config import config_path
     from tuiwatch.notify.receivers import BELL, Wishes, receiver_for
 
     # A batch job has no terminal, and did not ask for the bell itself.

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tuiwatch.cli.alerts import add_alerts
 from tuiwatch.cli.options import nearest
 from tuiwatch.cli.output import needs_ascii, stdout_takes_colour
 from tuiwatch.errors import UserError
@@ -54,11 +53,10 @@ def with_settings(parser: argparse.ArgumentParser, words: Sequence[str]) -> argp
     return arguments
 
 
-def with_alert_settings(arguments: argparse.Namespace) -> argparse.Namespace:
+def with_alert_settings(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> argparse.Namespace:
     """For `record` and `run`. A file that asks for no alerts is not parsed, so it cannot keep a job from starting."""
     arguments.from_file = []
     if arguments.notify != ["off"] and _sets_alerts(config_path()):
-        add_alerts(parser := argparse.ArgumentParser())
         for key, value in _read(config_path()).items():
             if key in _ALERTS and getattr(arguments, key) is None:
                 setattr(arguments, key, _checked_or_refused(key, value, parser))

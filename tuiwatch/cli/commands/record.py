@@ -6,8 +6,7 @@ import argparse
 import math
 from collections.abc import Sequence
 
-from tuiwatch.cli.alerts import add_alerts, wishes_of
-from tuiwatch.cli.config import with_alert_settings
+from tuiwatch.cli.alerts import add_alerts, wishes_of, with_alerts_from_settings
 from tuiwatch.cli.filters import add_filters, selection_of
 from tuiwatch.cli.hosts import add_hosts, names_hosts, remotes_of, require_an_answer
 from tuiwatch.cli.options import add_interval, explained, parse_seconds
@@ -42,7 +41,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
-    return with_alert_settings(parser.parse_args(words))
+    return with_alerts_from_settings(parser.parse_args(words))
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -12,8 +12,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from tuiwatch import settings
-from tuiwatch.cli.alerts import add_alerts, wishes_of
-from tuiwatch.cli.config import with_alert_settings
+from tuiwatch.cli.alerts import add_alerts, wishes_of, with_alerts_from_settings
 from tuiwatch.cli.options import number, parse_size_option
 from tuiwatch.launch.command import HookOptions, become, prepare
 
@@ -54,7 +53,7 @@ def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Nam
         parser.error("run tells only of its own job. For free GPUs, use: tuiwatch --notify WHERE --notify-on free")
     arguments.command = words[end + 1 :] if "--" in words[end : end + 1] else words[end:]
     # The outer `run` tells of the whole job.
-    return arguments if settings.LAUNCH in os.environ else with_alert_settings(arguments)
+    return arguments if settings.LAUNCH in os.environ else with_alerts_from_settings(arguments)
 
 
 def run(arguments: argparse.Namespace) -> int:
