@@ -51,7 +51,7 @@ def test_a_page_s_commands_do_what_it_shows(page, machine, spawn, tmp_path):
     for words, shown in shown_commands:
         if words[1:] in ([], ["demo"]):
             with Terminal(*words[1:], env=env) as terminal:
-                terminal.wait_for("examples/train" if job or words[1:] else "RTX 3090")
+                terminal.wait_for("examples/" if job or words[1:] else "RTX 3090")
                 terminal.press("q")
                 assert terminal.wait_for_exit() == 0
         elif words[1] == "run":

@@ -69,7 +69,7 @@ def test_a_log_is_flushed_ends_quietly_and_is_taken_up_again(machine, spawn, tmp
     first = eventually(lambda: path.exists() and path.read_text())
     process.send_signal(signal.SIGINT)
     assert (process.communicate(timeout=30)[1], process.returncode) == (b"", 0)
-    assert tuiwatch(*words, "1.1", "--count", 2, env=env).returncode == 0
+    assert tuiwatch(*words, "0.05", "--count", 2, env=env).returncode == 0
     whole = path.read_text()
     assert whole.startswith(first)
     assert [row["gpu"] for row in rows_in(whole)] == ["0"] * 3

@@ -24,6 +24,11 @@ def step(terminal, keys, wanted):
     return terminal.wait_for(wanted)
 
 
+def confirm(terminal, wanted):
+    time.sleep(0.5)  # a y that follows the dialog's paint too closely is taken as typed ahead
+    step(terminal, "y", wanted)
+
+
 def test_only_a_typed_y_sends_and_a_moving_list_cannot_change_the_target(shared):
     simulated, big, small = shared
     with Terminal("--interval", 0.1, env=simulated.env()) as terminal:
@@ -41,7 +46,7 @@ def test_only_a_typed_y_sends_and_a_moving_list_cannot_change_the_target(shared)
         terminal.wait_for(lambda text, before=terminal.lines[0]: not text.startswith(before.rstrip()))
         assert big.poll() is None and f"PID {big.pid}" in step(terminal, "1", "Send INT")
         step(terminal, "2", "Send TERM")
-        step(terminal, "y", f"Sent TERM to PID {big.pid}")
+        confirm(terminal, f"Sent TERM to PID {big.pid}")
         assert big.wait(30) == -signal.SIGTERM and small.poll() is None
 
 
@@ -53,7 +58,7 @@ def test_tagged_processes_each_get_a_result_though_one_has_ended(shared):
         step(terminal, "K3", "Send KILL to 2 processes?")
         small.terminate()
         small.wait()
-        step(terminal, "y", "Not sent: it has ended")
+        confirm(terminal, "Not sent: it has ended")
         assert big.wait(30) == -signal.SIGKILL
 
 

@@ -43,12 +43,12 @@ def write_once(arguments: argparse.Namespace) -> None:
 
 
 def _spare_a_log(path: str | None, header: str) -> None:
-    """A forgotten --count must not wipe months of samples. A row begins with its time, and its host."""
+    """A forgotten --count must not wipe months of samples. A row begins with its time, twice, and its host."""
     if path and os.path.isfile(path):
         with suppress(OSError), open(path, encoding="utf-8", errors="replace", newline="") as file:
             first_times: dict[str, str] = {}
             rows = (line.split(",") for line in file) if file.read(len(header)) == header else ()
-            if any(len(row) > 1 and first_times.setdefault(row[1], row[0]) != row[0] for row in rows):
+            if any(len(row) > 2 and first_times.setdefault(row[2], row[1]) != row[1] for row in rows):
                 raise UserError(f"{path} is a log of several samples. To add one to it, add --count 1.")
 
 
