@@ -60,7 +60,8 @@ def oom_counter(pid: int) -> str | None:
 
 
 def oom_kills(path: str) -> int | None:
-    return table(path).get("oom_kill")
+    found = re.search(r"(?m)^oom_kill (\d+)$", read(path))
+    return int(found[1]) if found else None
 
 
 def _names(path: str) -> list[str]:

@@ -122,7 +122,7 @@ def test_without_pss_the_figure_is_marked_as_a_bound(watch, start, monkeypatch):
 def test_a_read_that_hangs_delays_no_sample_and_is_not_repeated(watch, start, monkeypatch):
     calls, released = [], threading.Event()
     monkeypatch.setattr(ram, "PERIOD_S", 0)
-    monkeypatch.setattr(ram, "share_of", lambda pid: calls.append(pid) or (released.wait(30) and None))
+    monkeypatch.setattr(ram, "share_of", lambda pid, **_: calls.append(pid) or (released.wait(30) and None))
     job, collector = start(), watch()
     seen(collector, job, lambda _: calls)
     began = time.monotonic()

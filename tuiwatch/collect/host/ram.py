@@ -14,7 +14,7 @@ from tuiwatch.model.frame import Host, Process
 from tuiwatch.model.host_memory import HostMemory, RamLimit
 from tuiwatch.units import MIB
 
-PERIOD_S = 5.0
+PERIOD_S = 8.0
 
 # A round that took a second of CPU is followed by this many without one.
 _REST = 200
@@ -26,6 +26,7 @@ _CALLS_OF_A_LOOP = 10
 class _Job:
     started: float | None
     latest: HostMemory | None = None
+    cgroup_folders: tuple[str, ...] | None = None
     readings: list[RamReading] = field(default_factory=list)
 
 
@@ -99,11 +100,13 @@ def _read_timed(process: Process, job: _Job, shared: _Round) -> None:
 
 
 def _read(process: Process, job: _Job, shared: _Round) -> HostMemory | None:
-    if (own := share_of(process.pid)) is None:
-        return None
     workers = list(filter(None, map(share_of, workers_of(process.pid, shared.children(), shared.gpu_jobs))))
+    if (own := share_of(process.pid, is_alone=not workers)) is None:
+        return None
     exact = own.exact and all(each.exact for each in workers)
-    limit, growth = shared.limit(cgroups.folders(process.pid, "memory")), None
+    if job.cgroup_folders is None:
+        job.cgroup_folders = cgroups.folders(process.pid, "memory")
+    limit, growth = shared.limit(job.cgroup_folders), None
     if limit and limit.used_bytes is not None and _is_past_loading(process):
         reading = RamReading(
             time.monotonic(), own.held_bytes, sum(each.held_bytes for each in workers), limit.used_bytes

@@ -35,11 +35,13 @@ def workers_of(pid: int, children: Mapping[int, list[int]], gpu_jobs: Collection
                 yield child
 
 
-def share_of(pid: int) -> Share | None:
+def share_of(pid: int, *, is_alone: bool = False) -> Share | None:
     """PSS, or else RSS as a bound. None once it has ended. This blocks while a wedged process holds its memory map."""
     status = _sizes(pid, "status")
     if not (rss_bytes := status.get("VmRSS")):
         return None
+    if is_alone:  # no page can count twice, so the walk is spared
+        return Share(rss_bytes, rss_bytes - status.get("RssFile", 0), exact=True)
     rollup = _sizes(pid, "smaps_rollup") if rss_bytes <= _LARGEST_WALKED_BYTES else {}
     if pss_bytes := rollup.get("Pss"):
         # Kernels before 5.3 do not split PSS.

@@ -12,6 +12,8 @@ _GROUPS = 5
 _RECENT_S, _RECENT_STEPS = 60.0, 64
 _STARVED_STEPS, _STARVED_S = 32, 2.0
 _SETTLED_BLOCKS, _SETTLED_PERIOD_S = 40, 3.0
+_LONGEST_SILENCE_S = 30.0
+_ALIKE_SHARE = 0.02
 _FEW = 3
 _ROUNDING = 1.02
 
@@ -19,7 +21,7 @@ _ROUNDING = 1.02
 class TypicalStep:
     def __init__(self, timer: StepTimer) -> None:
         self._timer, self._loader = timer, LoaderWatch()
-        self._closed, self._due = 0, 0.0
+        self._closed, self._due, self._told_at = 0, 0.0, 0.0
         self._known: tuple[Timing | None, tuple[StepTime, ...]] = None, ()
 
     def read(self, *, fresh: bool) -> tuple[Timing | None, tuple[StepTime, ...]]:
@@ -28,7 +30,10 @@ class TypicalStep:
         if fresh or not timer.closed or (timer.closed != self._closed and now >= self._due):
             self._closed, self._due = timer.closed, now + _SETTLED_PERIOD_S * (timer.closed > _SETTLED_BLOCKS)
             blocks = _recent(tuple(timer.blocks)) or list(filter(None, [timer.open_block()]))
-            self._known = self._timing(blocks) if blocks else None, timer.step_times()
+            timing, known = self._timing(blocks) if blocks else None, self._known[0]
+            is_settled = not fresh and timer.closed > _SETTLED_BLOCKS and now - self._told_at < _LONGEST_SILENCE_S
+            if not (is_settled and timing and known and _is_alike(timing, known)):
+                self._known, self._told_at = (timing, timer.step_times()), now
         return self._known
 
     def _timing(self, blocks: list[Block]) -> Timing:
@@ -60,6 +65,18 @@ class TypicalStep:
     def _epoch_start_share(self, step_s: float) -> float:
         starts, steps, seconds = self._timer.epoch_starts
         return round(max(0.0, seconds - steps * step_s) / self._timer.run_s, 2) if starts >= _FEW else 0.0
+
+
+def _is_alike(new: Timing, old: Timing) -> bool:
+    def facts(timing: Timing) -> object:
+        workers = timing.loader and (timing.loader.workers, timing.loader.batch_size)
+        return [stage.name for stage in timing.stages], bool(timing.starved_steps), timing.gpu_device, workers
+
+    def times(timing: Timing) -> list[float]:
+        return [timing.step_s, *(seconds or 0 for stage in timing.stages for seconds in (stage.cpu_s, stage.gpu_s))]
+
+    changes = (abs(one - other) for one, other in zip(times(new), times(old), strict=True))
+    return facts(new) == facts(old) and max(changes) <= _ALIKE_SHARE * old.step_s
 
 
 def _recent(blocks: Sequence[Block]) -> list[Block]:
