@@ -21,6 +21,8 @@ from tuiwatch.recording.last_states import read_last_states
 
 JOBS = Path(__file__).with_name("jobs")
 TORCH_LOG = r"(?m)^\S+ \d\d:\d\d:\d\d\S* \S+"  # how its lines begin: with a time, and perhaps a PID
+# After `why` has read an autograd graph, PyTorch frees its parts in another order. Only these counters show that.
+ORDER_OF_FREES = re.compile(r'"inactive_split\w*\.\w+\.(allocated|freed|peak)"')
 
 
 class Case(NamedTuple):
@@ -90,13 +92,18 @@ def compare(request, tmp_path, spawn_job):
         output, errors = process.communicate(timeout=120)
         return {"status": process.returncode, "output": output.splitlines(), "errors": re.sub(TORCH_LOG, "", errors)}
 
+    def in_any_order(ended):
+        return ended | {"output": [line for line in ended["output"] if not ORDER_OF_FREES.match(line)]}
+
     def both(case, env=None):
         bare = ending(start([], case, env))
         assert bare["status"] == case.status and (bare["output"] or bare["errors"]), bare["errors"]
         for turn in range(2 * request.config.getoption("--times")):
             with viewer(), asking_why(turn) if turn % 2 else nullcontext():
                 hooked = start([TUIWATCH, "run", *case.options, *["--timing"] * (turn % 2)], case, env)
-                assert ending(hooked) == bare
+                ended = ending(hooked)
+            assert in_any_order(ended) == in_any_order(bare)
+            assert turn % 2 or ended == bare
             [job] = [each for each in read_last_states(paths.last_state_directory())[0] if each.pid == hooked.pid]
             assert (job.hook_fault, job.eval_with_grad) == (None, None)
             assert case.steps is None or (job.step, bool(job.ending)) == (case.steps, True)

@@ -94,7 +94,7 @@ class _Search:
         self._models: set[_Storage] = set()
         self._named: dict[_Storage, Path] = {}
         self._saved: dict[_Storage, Path] = {}
-        self._nodes: dict[str, list[tuple[Any, Path]]] = defaultdict(list)
+        self._with_graph: dict[str, list[tuple[Any, Path]]] = defaultdict(list)
         self._unwalked: dict[str, float] = {}
         self._measured: set[int] = set()
         self._is_quiet = not state.stages.in_backward() and internals.graph_task_getter(torch)() == -1
@@ -125,7 +125,7 @@ class _Search:
         names.follow([("a model", each()) for each in registry.models()], self._by(0.6))
         is_whole &= self._measure(names, self._by(0.8))
         if (self._is_quiet or holds_up_backward) and self._graphs.is_possible:
-            self._walk_graphs(self._by(1))
+            is_whole &= self._walk_graphs()
         look = self._look(is_whole)
         if is_whole and any(
             each.unnamed_bytes > max(_MUCH_BYTES, _MUCH_SHARE * each.allocated_bytes) for each in look.devices
@@ -169,8 +169,8 @@ class _Search:
             self._measured.add(id(tensor))
             for storage in self._storages(tensor):
                 self._named.setdefault(storage, path)
-            if (node := self._graphs.node_of(tensor)) is not None:
-                self._nodes[path.name].append((node, path))
+            if self._graphs.has_graph(tensor):
+                self._with_graph[path.name].append((tensor, path))
             else:
                 for storage in self._gradient_storages(tensor):
                     self._named.setdefault(storage, path.attribute("grad"))
@@ -183,17 +183,25 @@ class _Search:
                 self._models.update(self._storages(tensor), self._gradient_storages(tensor))
         return True
 
-    def _walk_graphs(self, deadline: float) -> None:
-        """A name with many graphs gets them before one with a single graph, which may be a part of one of those."""
-        for name, nodes in sorted(self._nodes.items(), key=lambda pair: -len(pair[1])):
-            for done, (node, path) in enumerate(reversed(nodes)):
-                if monotonic() > deadline:
-                    self._unwalked[name] = (len(nodes) - done) / done if done else 0
-                    break
-                for tensor in self._graphs.saved(node, deadline):
-                    self._own_wrappers.append(tensor)
-                    for storage in self._storages(tensor) if id(tensor) not in self._measured else ():
+    def _walk_graphs(self) -> bool:
+        """A name with many graphs gets them before one with a single graph, which may be a part of one of those.
+
+        False if a name's size can be neither counted nor estimated.
+        """
+        is_whole = True
+        for name, own in sorted(self._with_graph.items(), key=lambda pair: -len(pair[1])):
+            newest_first = own if self._graphs.age(own[0][0]) < self._graphs.age(own[-1][0]) else reversed(own)
+            for done, (tensor, path) in enumerate(newest_first):
+                saved, is_all = self._graphs.saved(tensor, self._by(1)) if monotonic() < self._by(0.9) else ([], False)
+                self._own_wrappers += saved
+                for each in saved:
+                    for storage in self._storages(each) if id(each) not in self._measured else ():
                         self._saved.setdefault(storage, path)
+                if not is_all:
+                    self._unwalked[name] = (len(own) - done) / done if done else 0
+                    is_whole &= done > 0
+                    break
+        return is_whole
 
     def _look(self, is_whole: bool) -> Look:
         by_name: dict[tuple[str, str], list[tuple[Path, int, bool]]] = defaultdict(list)
@@ -232,8 +240,8 @@ class _Search:
         return Holder(
             name + key * (most >= _OUTWEIGHS * size),
             size,
-            max(sum(not is_saved for *_, is_saved in parts), len(self._nodes.get(name, ()))),
-            keeps_graph=name in self._nodes,
+            max(sum(not is_saved for *_, is_saved in parts), len(self._with_graph.get(name, ()))),
+            keeps_graph=name in self._with_graph,
             graph_bytes=sum(size for _, size, is_saved in parts if is_saved),
             is_exception=any(path.is_exception for path, *_ in parts),
         )
