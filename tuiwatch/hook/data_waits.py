@@ -53,6 +53,10 @@ class DataWaits:
         self.depth += 1
         return loader
 
+    def seconds_until(self, now: float) -> float:
+        """With the wait that is going on."""
+        return self.seconds + (now - self._began if self.depth else 0.0)
+
     def ran_out(self, loader: LoaderFacts | None) -> None:
         """No batch came, and the time went to stopping the workers."""
         if loader:

@@ -104,7 +104,8 @@ class State:
             devices, events = self._devices(), self.event_log.events
             stage, step = self.stages.current, self.progress.step
         timing, step_times = self._typical_step.read(fresh=may_wait)
-        clock = self.detector.timer.gpu_clock
+        timer = self.detector.timer
+        clock = timer.gpu_clock
         return replace(
             self._job,
             time=round(time(), 2),
@@ -118,6 +119,7 @@ class State:
             pace=_with_samples(self.progress.pace(), timing),
             timing=timing,
             step_times=step_times,
+            has_paused=timing is not None and timer.has_paused(step, timing.step_s - timing.data_wait_s, monotonic()),
             trial=self.trial,
             stall=self.progress.stall(),
             eval_with_grad=self.detector.eval_check.result(),

@@ -293,6 +293,8 @@ class Job:
     timing: Timing | None = None
     step_times: tuple[StepTime, ...] = ()
     """The whole run, in at most 64 points."""
+    has_paused: bool = False
+    """In about the last second it has done something other than step, such as save a checkpoint."""
     oom_counter: str | None = None
     """The file in which its cgroup counts OOM kills."""
     oom_kills_at_start: int | None = None

@@ -38,6 +38,9 @@ def train(loader, steps=None):
         steps_s.append(time.monotonic() - last)
         last = time.monotonic()
     return shares(waits_s, steps_s)
+def go_on(loader, **values):
+    print("paused " + json.dumps(values), flush=True)
+    train(loader)
 def shares(waits_s, steps_s):
     return [sum(waits_s[n : n + 10]) / sum(steps_s[n : n + 10]) for n in range(8, len(steps_s) - 9, 2)]
 """
@@ -62,10 +65,13 @@ def share(timing):
 
 @pytest.mark.parametrize(("workers", "batch_s", "advice"), [(0, 0.03, "Set num_workers"), (2, 0.1, "are blocked")])
 def test_the_share_of_a_slow_data_set_is_told_with_advice(gpu, start, workers, batch_s, advice):
-    job = start(f"pause(share=train(DataLoader(Slow({batch_s}), 4, num_workers={workers}), 70))")
+    job = start(f"""
+loader = iter(DataLoader(Slow({batch_s}), 4, num_workers={workers}))
+go_on(loader, share=train(loader, 70))
+""")
     own = job.next()["share"]
+    assert min(own) - 0.03 <= share(asdict(job.job().timing)) <= max(own) + 0.03
     timing, [finding] = seen(gpu, job, 70)
-    assert min(own) - 0.03 <= share(timing) <= max(own) + 0.03
     assert [stage["name"] for stage in timing["stages"]] == ["data", "forward", "backward", "optimizer", "other"]
     assert sum(stage["cpu_s"] for stage in timing["stages"]) == pytest.approx(timing["step_s"], rel=0.01)
     assert {stage["gpu_s"] for stage in timing["stages"]} == {None}
@@ -75,6 +81,36 @@ def test_the_share_of_a_slow_data_set_is_told_with_advice(gpu, start, workers, b
     if not gpu.is_real:
         gpu.set("gpu", "utilization", 97)
         assert seen(gpu, job, 70)[1] == []
+
+
+def test_a_snapshot_during_a_checkpoint_does_not_blame_the_loader_for_the_idle_gpu(gpu, start):
+    job = start("""
+loader = iter(DataLoader(Slow(0.03), 4))
+train(loader, 60)
+pause()
+go_on(loader)
+""")
+    job.next()
+    assert job.job(lambda state: state.has_paused).timing.starved_steps
+    assert seen(gpu, job, 60)[1] == []
+    job.next()
+    assert job.job(lambda state: not state.has_paused).step > 70
+    assert len(seen(gpu, job, 70)[1]) == 1
+
+
+@pytest.mark.parametrize(("slow_batch", "has_paused"), [(0, True), (30, False)], ids=["a new epoch", "a late batch"])
+def test_a_long_wait_for_data_is_a_pause_only_at_an_epoch_s_start(start, slow_batch, has_paused):
+    job = start(f"""
+train(DataLoader(Slow(0), 4), 20)
+def hang(is_slow):
+    if is_slow:
+        time.sleep(1.5)
+        pause()
+    time.sleep(0.03)
+train(DataLoader(Slow(lambda batch: batch == {slow_batch}, wait=hang), 4))
+""")
+    job.next()
+    assert job.job().has_paused == has_paused
 
 
 @needs("transformers")
@@ -88,21 +124,23 @@ class Timed(transformers.Trainer):
         began = time.monotonic()
         batches = super().get_batch_samples(*arguments)
         self.times.append((began, time.monotonic() - began))
+        if len(self.times) == 50:
+            began, waits_s = zip(*self.times)
+            steps_s = [later - first for first, later in itertools.pairwise(began)]
+            print("paused " + json.dumps({{"share": shares(waits_s, steps_s)}}), flush=True)
         return batches
 options = transformers.TrainingArguments(
-    "out", max_steps=50, per_device_train_batch_size=4, dataloader_num_workers={workers}, save_strategy="no",
+    "out", max_steps=2000, per_device_train_batch_size=4, dataloader_num_workers={workers}, save_strategy="no",
     report_to=[], disable_tqdm=True,
 )
 class EveryBatch(Slow):
     def __getitems__(self, indices):
         return [self[index] for index in range(4)]
-Timed(model, options, train_dataset=EveryBatch({batch_s}, 1000)).train()
-began, waits_s = zip(*Timed.times)
-pause(share=shares(waits_s, [later - first for first, later in itertools.pairwise(began)]))
+Timed(model, options, train_dataset=EveryBatch({batch_s}, 8000)).train()
 """)
     own = job.next()["share"]
+    assert min(own) - 0.03 <= share(asdict(job.job().timing)) <= max(own) + 0.03
     timing, findings = seen(gpu, job, 50)
-    assert min(own) - 0.03 <= share(timing) <= max(own) + 0.03
     assert timing["loader"]["batch_size"] == 4
     assert len(findings) == 1
 

@@ -26,12 +26,12 @@ class BusyGpus:
         self._by_pid: dict[int, _Readings] = {}
 
     def percent(self, pid: int, job: Job, now_percent: int | None) -> int | None:
-        """Give it each sample. Until the job has been seen to step, the first stands alone."""
+        """Give it each sample. The first stands alone, if the hook says that the job was stepping."""
         if now_percent is None:
             return None
         if (known := self._by_pid.get(pid)) is None:
             self._by_pid[pid] = _Readings(job.step, job.time)
-            return now_percent
+            return None if job.has_paused else now_percent
         is_in_time = job.time - known.stepped_at <= 2 * (job.timing.step_s if job.timing else 0) + _LATE_S
         if job.step == known.step:
             known.since_step = [*known.since_step, now_percent] if is_in_time else []

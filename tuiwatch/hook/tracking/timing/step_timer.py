@@ -17,6 +17,8 @@ _MOST_POINTS = 64
 # After so many in a row, steps with an evaluation or a new epoch in them are how this job steps.
 _ODD_STEPS = 4
 _CAREFUL_BLOCKS = 4
+# The driver's utilisation covers up to the last second.
+_LATELY_S, _AT_PACE_SHARE = 1.0, 0.8
 
 
 class Totals(NamedTuple):
@@ -39,6 +41,13 @@ class Block(NamedTuple):
     """None of them held the start of an epoch."""
 
 
+class _StepEnd(NamedTuple):
+    time: float
+    step: int
+    data_s: float
+    epochs: int
+
+
 _NOTHING = (0.0,) * len(Totals._fields)
 _EVAL = Totals._fields.index("eval")
 
@@ -57,6 +66,7 @@ class StepTimer:
         self._careful_until = self._unread = 0
         self.epoch_starts = 0, 0, 0.0
         """How many there were, and the steps and the seconds that were left out with them."""
+        self._lately: deque[_StepEnd] = deque(maxlen=round(_LATELY_S / _SHORTEST_BLOCK_S) + 2)
         self._points: list[tuple[int, int, float]] = []
         self._blocks_a_point, self._blocks_in_point = 1, 0
         self.blocks: deque[Block] = deque(maxlen=_MOST_BLOCKS)
@@ -102,7 +112,19 @@ class StepTimer:
         self._careful_until = self._careful_until if counts and not is_odd else self.closed + _CAREFUL_BLOCKS
         self._due = self._start[0] + _SHORTEST_BLOCK_S if self.closed >= self._careful_until else 0.0
         self._unread = 0
+        if not self._lately or now - self._lately[-1].time >= _SHORTEST_BLOCK_S:
+            self._lately.append(_StepEnd(now, step, waits.seconds, waits.epochs))
         return counts
+
+    def has_paused(self, step: int, work_s: float, now: float) -> bool:
+        """Whether the last second held a new epoch, or much besides steps of `work_s` and waiting for data."""
+        marks = tuple(self._lately)
+        if not (marks and self._thread):
+            return False
+        then = next((mark for mark in reversed(marks) if now - mark.time >= _LATELY_S), marks[0])
+        waits = self._thread.waits
+        explained_s = (step - then.step + 1) * work_s + waits.seconds_until(now) - then.data_s
+        return waits.epochs != then.epochs or explained_s < _AT_PACE_SHARE * (now - then.time)
 
     @property
     def run_s(self) -> float:
