@@ -56,7 +56,7 @@ class Trial:
             count[0] += 1
 
     def _counts(self) -> list[int]:
-        return [count[0] for reference, count in self._step_counts.values() if reference() is not None] or [0]
+        return [count[0] for reference, count in self._step_counts.copy().values() if reference() is not None] or [0]
 
     def _stepped(self) -> None:
         """Each optimizer must have made its state, and have taken a step with it in place."""

@@ -182,7 +182,8 @@ class TensorCounter:
             if (model := map_model(tree, totals, self._last_counts[tree.key])).devices:
                 counted.append((tree, model))
         self._totals = totals
-        self._gradients = [each.gradients for each in self._last_counts.values() if each.gradients.followed]
+        last_counts = self._last_counts.copy().values()  # another thread's `measured` may add one
+        self._gradients = [each.gradients for each in last_counts if each.gradients.followed]
         self.counted, living = counted, {node.key for tree in trees for node in tree.walk()}
         self.registry.called_at = {key: at for key, at in self.registry.called_at.copy().items() if key in living}
         if (models := tuple(self._titled(counted, on_jobs_thread=context.thread is not None))) != self.models:
