@@ -1,4 +1,4 @@
-"""PyTorch frees by recursion the autograd nodes that Python has read, so a search must not read too many in a row."""
+"""PyTorch frees by recursion the autograd nodes that Python has read. That must not overflow the stack."""
 
 import pytest
 
@@ -29,14 +29,30 @@ except torch.cuda.OutOfMemoryError:
 """,
     "asked again as it grows": """
 state = weight
-for _ in range(14):
-    state = longer(state, 5_100)
-    assert look().is_cut_short
+for _ in range(5):
+    state = longer(state, 12_000)
+    look()
 """,
     "with shortcuts": """
 state = weight
 for _ in range(700):
     state = state + longer(state, 100)
+look()
+""",
+    "many names on one path": """
+state = weight
+for number in range(18):
+    globals()[f"at_{number}"] = state = longer(state, 4_000)
+look()
+for number in range(18):
+    del globals()[f"at_{number}"]
+""",
+    "custom functions": """
+class Same(torch.autograd.Function):
+    forward = backward = staticmethod(lambda _, value: value + 0)
+state = weight
+for _ in range(25_000):
+    state = Same.apply(state) + weight
 look()
 """,
     "each link in a list": """
@@ -51,10 +67,23 @@ del states
 
 @needs_torch(2, 14)
 @pytest.mark.parametrize("source", LONG.values(), ids=LONG)
-def test_a_long_graph_can_be_freed_after_a_search_and_later_ones_are_measured(gpu, script, source):
+def test_a_long_graph_is_measured_to_its_start_and_then_freed_whole(gpu, script, source):
+    before = 'weight = torch.empty(MIB, device="cuda", requires_grad=True).exp().sum()'
     after = """
+del weight
+saved_mib, held_bytes = sum(each.graph_bytes for each in look().largest) // MIB, torch.cuda.memory_allocated()
 del state
-loss = longer(torch.empty(MIB, device="cuda", requires_grad=True).exp().sum(), 4_000)
-pause(saved=[each.graph_bytes // MIB for each in look().largest if each.name == "loss"])
+pause(saved_mib=saved_mib, freed_mib=(held_bytes - torch.cuda.memory_allocated()) // MIB)
 """
-    assert script(GRAPHS + source + after, gpu.env(cuda=True)).next() == {"saved": [4]}
+    job = script(GRAPHS + before + source + after, gpu.env(cuda=True))
+    assert job.next() == {"saved_mib": 4, "freed_mib": 8}
+    job.finish()
+    assert "Exception" not in job.stderr
+
+
+@needs_torch(2, 14)
+def test_a_job_can_run_backward_through_a_searched_graph_and_end_with_it(gpu, script):
+    source = "state = longer(weight, 60_000); look(); state.backward(); pause(has_gradient=weight.grad is not None)"
+    job = script(GRAPHS + source, gpu.env(cuda=True))
+    assert job.next() == {"has_gradient": True}
+    assert job.finish() == "" and job.stderr == ""

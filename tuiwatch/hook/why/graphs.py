@@ -1,28 +1,16 @@
-"""The tensors that an autograd graph has saved for backward. Unpacking one could run the job's hooks, so none is.
+"""The tensors that an autograd graph has saved for backward. Unpacking one could run the job's hooks, so none is."""
 
-A node that Python has read keeps its wrapper, and PyTorch 2.14 frees such nodes by recursion: 50,000 on one path
-overflow a stack of 8 MiB. So a walk goes only so deep, and less deep while earlier ones may lie further down its path.
-"""
-
-import weakref
+from collections.abc import Iterator
 from contextlib import suppress
-from heapq import heappop, heappush
 from time import monotonic
 from typing import Any
 
 from tuiwatch.hook.models.modules import attributes, members
+from tuiwatch.hook.why.freeing import STRETCH_NODES, FreedInTurn
 
 _RAW = "_raw_saved_"
 # After backward, a graph keeps its nodes and none of its tensors.
 _EMPTY_SLOTS_OF_A_USED_GRAPH = 100
-_MOST_DEPTH, _MOST_UNFINISHED_DEPTH = 5_000, 20_000
-
-
-class _Mark:
-    """It lives as long as the node at which a walk stopped."""
-
-
-_unfinished: list[tuple[weakref.ref[_Mark], int]] = []
 
 
 class GraphSearch:
@@ -39,50 +27,39 @@ class GraphSearch:
         return hasattr(self._saved_tensor, "data")
 
     def has_graph(self, tensor: Any) -> bool:
-        """It reads no node."""
+        """It reads no node: only a walk makes those that it reads safe to free."""
         with suppress(RuntimeError):  # a view whose base has changed
             return not self._base.is_leaf.__get__(tensor)
         return False
 
-    def age(self, tensor: Any) -> int:
-        """Lower for a graph that was made later."""
-        return self._age(self._base.grad_fn.__get__(tensor))
-
-    def saved(self, tensor: Any, deadline: float) -> tuple[list[Any], bool]:
-        """Of the nodes that no earlier call has reached, and whether that is all of them.
-
-        The newest node goes first, so its depth is that of the longest path to it.
-        """
-        _unfinished[:] = [(mark, depth) for mark, depth in _unfinished if mark()]
-        most_depth = min(_MOST_DEPTH, (_MOST_UNFINISHED_DEPTH - sum(depth for _, depth in _unfinished)) // 2)
-        if not most_depth:
-            return [], False
-        root, saved, empty = self._base.grad_fn.__get__(tensor), list[Any](), 0
-        pending, depths = [(self._age(root), id(root), root)], {id(root): 1}
-        while pending and empty < _EMPTY_SLOTS_OF_A_USED_GRAPH:
-            _, key, node = heappop(pending)
-            if key in self._seen:
+    def saved(self, tensor: Any, deadline: float) -> Iterator[Any]:
+        """Of the nodes that no earlier call has reached."""
+        pending, empty = [self._base.grad_fn.__get__(tensor)], 0
+        while pending and empty < _EMPTY_SLOTS_OF_A_USED_GRAPH and monotonic() < deadline:
+            if (node := pending.pop()) is None or id(node) in self._seen:
                 continue
-            if depths[key] >= most_depth or monotonic() > deadline:
-                self._own(type(node))["metadata"].__get__(node)["tuiwatch"] = mark = _Mark()
-                _unfinished.append((weakref.ref(mark), max([depths[key], *(depths[each[1]] for each in pending)])))
-                return saved, False
-            self._seen[key] = node
+            self._seen[id(node)] = node
             following, slots = self._getters.get(id(type(node))) or self._getters_for(type(node))
             for slot in slots:
                 found = self._read(slot, node)
                 empty = 0 if found else empty + 1
-                saved += found
+                yield from found
             if issubclass(type(node), self._custom):  # what its forward has put on `ctx`
                 kept = (each for value in members(attributes(node)) for each in (value, *members(value)))
-                saved += (each for each in kept if issubclass(type(each), self._base))
+                yield from (each for each in kept if issubclass(type(each), self._base))
             with suppress(RuntimeError):
-                for child, _ in following.__get__(node):
-                    if child is not None and type(child) is not self._leaf:
-                        if id(child) not in depths:
-                            heappush(pending, (self._age(child), id(child), child))
-                        depths[id(child)] = max(depths.get(id(child), 0), depths[key] + 1)
-        return saved, True
+                inputs = [each for each, _ in following.__get__(node) if each is not None]
+                pending += inputs
+                own = self._stretch(node)
+                if beyond := [each for each in inputs if type(each) is not self._leaf and self._stretch(each) != own]:
+                    self._own(type(node))["metadata"].__get__(node)["tuiwatch"] = FreedInTurn(beyond)
+
+    def _stretch(self, node: Any) -> int:
+        return int(self._own(type(node))["_sequence_nr"](node) // STRETCH_NODES)
+
+    def _own(self, kind: type) -> Any:
+        """torch's descriptors, and none of a subclass's."""
+        return vars(self._custom if issubclass(kind, self._custom) else kind)
 
     def _read(self, slot: Any, node: Any) -> list[Any]:
         with suppress(RuntimeError):  # it has been freed
@@ -95,10 +72,3 @@ class GraphSearch:
         own = self._own(kind)
         getters = own["next_functions"], [getter for name, getter in own.items() if name.startswith(_RAW)]
         return self._getters.setdefault(id(kind), getters)
-
-    def _age(self, node: Any) -> int:
-        return -int(self._own(type(node))["_sequence_nr"](node))
-
-    def _own(self, kind: type) -> Any:
-        """torch's descriptors, and none of a subclass's."""
-        return vars(self._custom if issubclass(kind, self._custom) else kind)
