@@ -32,7 +32,7 @@ class DataWaits:
         self._loaders: dict[int, LoaderFacts] = {}
         """By the id of the iterator."""
         self.on_change: Callable[[], object] | None = None
-        self._began = self._began_cpu_s = 0.0
+        self._began = self._began_cpu_s = self.ended = 0.0
         self._is_asking = self._was_slow = False
 
     def begin(self, iterator: object = None) -> LoaderFacts | None:
@@ -69,7 +69,8 @@ class DataWaits:
             if loader is self.counted:
                 self.loader, self.samples = loader, self.samples + (loader.batch_size or 0)
         if self.depth == 1:
-            seconds = monotonic() - self._began
+            self.ended = monotonic()
+            seconds = self.ended - self._began
             self.seconds, self._was_slow = self.seconds + seconds, seconds > _SLOW_S
             if stage:
                 self.within[stage] = self.within.get(stage, 0.0) + seconds

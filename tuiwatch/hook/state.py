@@ -119,7 +119,7 @@ class State:
             pace=_with_samples(self.progress.pace(), timing),
             timing=timing,
             step_times=step_times,
-            has_paused=timing is not None and timer.has_paused(step, timing.step_s - timing.data_wait_s, monotonic()),
+            has_paused=timing is not None and timer.has_paused(timing, step, self.progress.since_step_s),
             trial=self.trial,
             stall=self.progress.stall(),
             eval_with_grad=self.detector.eval_check.result(),

@@ -59,6 +59,11 @@ def seen(gpu, job, steps):
     return process["torch"]["timing"], [each for each in document["findings"] if each["kind"] == "data-starved"]
 
 
+def seen_starved(gpu, job, steps):
+    """On a busy machine, a snapshot can meet a step that is overdue."""
+    return eventually(lambda: (found := seen(gpu, job, steps))[1] and found)
+
+
 def share(timing):
     return timing["data_wait_s"] / timing["step_s"]
 
@@ -71,7 +76,7 @@ go_on(loader, share=train(loader, 70))
 """)
     own = job.next()["share"]
     assert min(own) - 0.03 <= share(asdict(job.job().timing)) <= max(own) + 0.03
-    timing, [finding] = seen(gpu, job, 70)
+    timing, [finding] = seen_starved(gpu, job, 70)
     assert [stage["name"] for stage in timing["stages"]] == ["data", "forward", "backward", "optimizer", "other"]
     assert sum(stage["cpu_s"] for stage in timing["stages"]) == pytest.approx(timing["step_s"], rel=0.01)
     assert {stage["gpu_s"] for stage in timing["stages"]} == {None}
@@ -95,7 +100,7 @@ go_on(loader)
     assert seen(gpu, job, 60)[1] == []
     job.next()
     assert job.job(lambda state: not state.has_paused).step > 70
-    assert len(seen(gpu, job, 70)[1]) == 1
+    assert len(seen_starved(gpu, job, 70)[1]) == 1
 
 
 @pytest.mark.parametrize(("slow_batch", "has_paused"), [(0, True), (30, False)], ids=["a new epoch", "a late batch"])
@@ -111,6 +116,11 @@ train(DataLoader(Slow(lambda batch: batch == {slow_batch}, wait=hang), 4))
 """)
     job.next()
     assert job.job().has_paused == has_paused
+
+
+def test_short_epochs_are_no_pause(gpu, start):
+    job = start("while True: train(DataLoader(Slow(0.04, 48), 4))")
+    assert len(seen_starved(gpu, job, 60)[1]) == 1
 
 
 @needs("transformers")
@@ -140,7 +150,7 @@ Timed(model, options, train_dataset=EveryBatch({batch_s}, 8000)).train()
 """)
     own = job.next()["share"]
     assert min(own) - 0.03 <= share(asdict(job.job().timing)) <= max(own) + 0.03
-    timing, findings = seen(gpu, job, 50)
+    timing, findings = seen_starved(gpu, job, 50)
     assert timing["loader"]["batch_size"] == 4
     assert len(findings) == 1
 

@@ -2,13 +2,14 @@
 
 from collections import deque
 from operator import add, sub
+from time import monotonic
 from typing import NamedTuple
 
 from tuiwatch.hook.data_waits import LoaderFacts
 from tuiwatch.hook.threads import JobThread
 from tuiwatch.hook.tracking.stages import Stages
 from tuiwatch.hook.tracking.timing.gpu_clock import GpuClock
-from tuiwatch.model.timing import StepTime
+from tuiwatch.model.timing import StepTime, Timing
 
 _STAGES = ("forward", "backward", "optimizer", "eval")
 _SHORTEST_BLOCK_S = 0.25
@@ -19,6 +20,7 @@ _ODD_STEPS = 4
 _CAREFUL_BLOCKS = 4
 # The driver's utilisation covers up to the last second.
 _LATELY_S, _AT_PACE_SHARE = 1.0, 0.8
+_OVERDUE_RATIO, _JITTER_S = 1.5, 0.03
 
 
 class Totals(NamedTuple):
@@ -116,15 +118,19 @@ class StepTimer:
             self._lately.append(_StepEnd(now, step, waits.seconds, waits.epochs))
         return counts
 
-    def has_paused(self, step: int, work_s: float, now: float) -> bool:
-        """Whether the last second held a new epoch, or much besides steps of `work_s` and waiting for data."""
-        marks = tuple(self._lately)
+    def has_paused(self, typical: Timing, step: int, since_step_s: float) -> bool:
+        """Whether the step is overdue, or much of the last second went to neither steps nor waiting for data."""
+        marks, now, work_s = tuple(self._lately), monotonic(), typical.step_s - typical.data_wait_s
         if not (marks and self._thread):
             return False
-        then = next((mark for mark in reversed(marks) if now - mark.time >= _LATELY_S), marks[0])
         waits = self._thread.waits
-        explained_s = (step - then.step + 1) * work_s + waits.seconds_until(now) - then.data_s
-        return waits.epochs != then.epochs or explained_s < _AT_PACE_SHARE * (now - then.time)
+        if not waits.depth and min(since_step_s, now - waits.ended) > _OVERDUE_RATIO * work_s + _JITTER_S:
+            return True
+        then = next((mark for mark in reversed(marks) if now - mark.time >= _LATELY_S), marks[0])
+        steps, waited_s = step - then.step + 1, waits.seconds_until(now) - then.data_s
+        if waits.epochs != then.epochs:  # a long wait for its first batch says nothing of the others
+            waited_s = min(waited_s, steps * typical.data_wait_s)
+        return steps * work_s + waited_s < _AT_PACE_SHARE * (now - then.time)
 
     @property
     def run_s(self) -> float:
