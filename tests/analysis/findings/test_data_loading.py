@@ -46,3 +46,7 @@ def test_it_takes_a_gpu_that_is_known_to_be_idle():
     assert not found(timed(0.095))
     assert found(timed(0.04), busy=None)
     assert not found(replace(STARVED, starved_steps=0))
+
+
+def test_a_step_of_no_length_has_no_share():
+    assert not found(replace(STARVED, step_s=0.0, stages=(StageTime("forward", 0.04, 0.04),)))

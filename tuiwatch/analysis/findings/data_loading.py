@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from tuiwatch.analysis.findings.finding import Finding, hooked
+from tuiwatch.analysis.step_time import data_share
 from tuiwatch.model.frame import Frame, Process
 from tuiwatch.model.timing import DATA, OTHER, STARVED_SHARE, Loader, Timing
 from tuiwatch.units import duration, plural
@@ -18,12 +19,12 @@ def data_starved(frame: Frame) -> Iterator[Finding]:
     """Waiting does no harm while the GPU still has work from before."""
     for process, job in hooked(frame):
         timing = job.timing
-        if not (timing and timing.starved_steps and timing.data_wait_s > STARVED_SHARE * timing.step_s) or job.stall:
+        if not (timing and timing.starved_steps) or job.stall or (share := data_share(timing) or 0) <= STARVED_SHARE:
             continue
         busy_percent = _gpu_busy_percent(process, timing)
         if job.devices and (busy_percent is None or busy_percent >= _BUSY_PERCENT):
             continue
-        message = f"{timing.data_wait_s / timing.step_s:.0%} of each step goes to waiting for data "
+        message = f"{share:.0%} of each step goes to waiting for data "
         message += f"({duration(timing.data_wait_s)} of {duration(timing.step_s)})"
         message += f", and the GPU is busy {busy_percent}% of the time" if job.devices else ""
         advice = loader_advice(timing.loader, process.cpu_limit, frame.host.cpu_percent)
@@ -33,7 +34,7 @@ def data_starved(frame: Frame) -> Iterator[Finding]:
 def _gpu_busy_percent(process: Process, timing: Timing) -> int | None:
     """Either witness can clear the job. The driver's figure also counts other processes' work."""
     timed = [stage.gpu_s for stage in timing.stages if stage.gpu_s is not None and stage.name not in (DATA, OTHER)]
-    by_clock = min(100, round(100 * sum(timed) / timing.step_s)) if timed else None
+    by_clock = round(min(100, 100 * sum(timed) / timing.step_s)) if timed else None
     by_driver = None if process.has_ended else process.gpu_busy_percent
     return by_clock if by_driver is None or (by_clock or 0) >= _BUSY_PERCENT else by_driver
 
