@@ -199,6 +199,10 @@ def test_an_unknown_reader_of_peaks_makes_the_hook_passive(gpu, script):
 REPEATING = """
     import random, torch, tuiwatch
     from tuiwatch.hook.tracking.repeated_steps import RepeatedSteps
+    from tuiwatch.hook.tracking.stages import Stages
+    # The hook's timed readings would also mark highs within a stage, at moments that differ between runs.
+    look = Stages.look
+    Stages.look = lambda self, may_wait=True: look(self) if may_wait else self.allocator.look(may_wait=False)
     taken, repeats, chance = [], RepeatedSteps.repeats, random.Random(0)
     RepeatedSteps.repeats = lambda *event: taken.append(answer := "long" not in sys.argv and repeats(*event)) or answer
     def spike(device=0):
