@@ -87,3 +87,19 @@ def test_a_job_can_run_backward_through_a_searched_graph_and_end_with_it(gpu, sc
     job = script(GRAPHS + source, gpu.env(cuda=True))
     assert job.next() == {"has_gradient": True}
     assert job.finish() == "" and job.stderr == ""
+
+
+@needs_torch(2, 14)
+def test_a_search_whose_time_runs_out_within_a_graph_says_so(gpu, script):
+    source = """
+import itertools, time
+from tuiwatch.hook.why import graphs
+state = longer(torch.empty(MIB, device="cuda", requires_grad=True).exp().sum(), 100)
+whole, nodes, late_s = look(), itertools.count(), [0]
+def late_from_the_tenth_node():
+    late_s[0] = 60 * (next(nodes) >= 10)
+    return holders.monotonic()
+holders.monotonic, graphs.monotonic = lambda: time.monotonic() + late_s[0], late_from_the_tenth_node
+pause(is_cut_short=[whole.is_cut_short, look().is_cut_short])
+"""
+    assert script(GRAPHS + source, gpu.env(cuda=True)).next() == {"is_cut_short": [False, True]}

@@ -125,7 +125,7 @@ class _Search:
         names.follow([("a model", each()) for each in registry.models()], self._by(0.6))
         is_whole &= self._measure(names, self._by(0.8))
         if (self._is_quiet or holds_up_backward) and self._graphs.is_possible:
-            self._walk_graphs(self._by(1))
+            is_whole &= self._walk_graphs(self._by(1))
         look = self._look(is_whole)
         if is_whole and any(
             each.unnamed_bytes > max(_MUCH_BYTES, _MUCH_SHARE * each.allocated_bytes) for each in look.devices
@@ -183,17 +183,21 @@ class _Search:
                 self._models.update(self._storages(tensor), self._gradient_storages(tensor))
         return True
 
-    def _walk_graphs(self, deadline: float) -> None:
-        """A name with many graphs gets them before one with a single graph, which may be a part of one of those."""
+    def _walk_graphs(self, deadline: float) -> bool:
+        """A name with many graphs gets them before one with a single graph, which may be a part of one of those.
+
+        False if a name's size can be neither counted nor estimated.
+        """
         for name, own in sorted(self._with_graph.items(), key=lambda pair: -len(pair[1])):
             for done, (root, path) in enumerate(reversed(own)):
-                if monotonic() > deadline:
-                    self._unwalked[name] = (len(own) - done) / done if done else 0
-                    break
-                for tensor in self._graphs.saved(root, deadline):
+                for tensor in self._graphs.saved(root, deadline) if monotonic() < deadline else ():
                     self._own_wrappers.append(tensor)
                     for storage in self._storages(tensor) if id(tensor) not in self._measured else ():
                         self._saved.setdefault(storage, path)
+                if monotonic() >= deadline:
+                    self._unwalked[name] = (len(own) - done) / done if done else 0
+                    break
+        return all(self._unwalked.values())
 
     def _look(self, is_whole: bool) -> Look:
         by_name: dict[tuple[str, str], list[tuple[Path, int, bool]]] = defaultdict(list)
