@@ -15,7 +15,8 @@ THIRTY = ", ".join(f"{4_100_000 + n} C {3000 - n}" for n in range(30))
 
 
 def mouse(terminal, words, button=0, times=1):
-    x, y = next((line.index(words) + 1, y) for y, line in enumerate(terminal.lines, 1) if words in line)
+    lines = terminal.wait_for(words).split("\n")
+    x, y = next((line.index(words) + 1, y) for y, line in enumerate(lines, 1) if words in line)
     terminal.press((f"\x1b[<{button};{x};{y}M" + f"\x1b[<{button};{x};{y}m" * (button < 64)) * times)
 
 
