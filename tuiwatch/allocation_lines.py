@@ -55,6 +55,12 @@ def is_above_torch(file: str) -> bool:
     return not _BENEATH_LIBRARIES.search(as_on_linux(file))
 
 
+def users_place(frames: Sequence[SourceLine]) -> SourceLine | None:
+    """Return the first of these frames that is outside every library, or failing that, outside torch and Python."""
+    own = (each for test in (is_users_file, is_above_torch) for each in frames if test(each.file))
+    return next(own, None)
+
+
 @lru_cache(maxsize=4096)
 def _is_python(file: str) -> bool:
     return not _NATIVE.search(file)

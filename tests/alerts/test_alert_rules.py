@@ -12,9 +12,10 @@ from tuiwatch.alerts.events import HostAlerts
 from tuiwatch.analysis.selection import Selection
 from tuiwatch.cli.alerts import EVENTS
 from tuiwatch.masking import mask_command
+from tuiwatch.model.ending import Ending, Stall
 from tuiwatch.model.frame import Node
 from tuiwatch.model.holders import SourceLine
-from tuiwatch.model.job import Ending, Group, Stall
+from tuiwatch.model.job import Group
 
 IDLE, BUSY, HOOKED = frame(), frame(processes=[process()]), frame(processes=[process(job=job())])
 LOST = frame([gpu(state="lost")])

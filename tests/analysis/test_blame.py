@@ -19,7 +19,8 @@ from tuiwatch.alerts.delivery import AlertSettings, Delivery, Receiver
 from tuiwatch.alerts.events import HostAlerts, JobAlerts
 from tuiwatch.analysis.jobs import alone
 from tuiwatch.cli.alerts import EVENTS
-from tuiwatch.model.job import Ending, Group
+from tuiwatch.model.ending import Ending
+from tuiwatch.model.job import Group
 from tuiwatch.recording.reader import open_recordings
 from tuiwatch.render.documents import snapshot_document
 from tuiwatch.render.snapshot import snapshot_text

@@ -5,6 +5,7 @@ Every second hooked run has --timing, and is asked `why` throughout.
 
 import json
 import re
+import signal
 import subprocess
 import sys
 from contextlib import nullcontext
@@ -35,6 +36,7 @@ class Case(NamedTuple):
 
 ASYNC = (("PYTORCH_CUDA_ALLOC_CONF", "backend:cudaMallocAsync"),)
 EXPANDABLE = (("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True"),)
+FRESH = (pytest.mark.fresh_python,)
 POOLS, COMPILES = (needs_torch(2, 6),), (needs_torch(2, 3),)
 ON_THE_CPU = {
     "two trainers": Case("two_trainers.py 30", 60),
@@ -50,6 +52,14 @@ ON_THE_CPU = {
     "closed stdout": Case("closed_stdout.py", 2),
     "closes low descriptors": Case("closed_descriptors.py 256 10", 5),
     "closes and reuses all descriptors": Case("closed_descriptors.py 1100 1000", 5),
+    "its own signal handlers": Case("own_handlers.py handlers", 3, -signal.SIGTERM),
+    "no handler for SIGTERM": Case("own_handlers.py term", 3, -signal.SIGTERM),
+    "no handler for a crash": Case("own_handlers.py crash", 3, -signal.SIGSEGV),
+    "its own exit code": Case("own_handlers.py exit", 3, 7),
+    "faulthandler before torch": Case("own_handlers.py early", None, -signal.SIGSEGV, marks=FRESH),
+    "faulthandler after torch": Case("own_handlers.py late", None, -signal.SIGSEGV),
+    "faulthandler on a full stack": Case("own_handlers.py overflow", None, -signal.SIGSEGV, marks=FRESH),
+    "faulthandler on and off": Case("own_handlers.py off", None, -signal.SIGSEGV),
 }
 ON_ONE_GPU = {
     "one thread": Case("one_thread.py", 15, 3),

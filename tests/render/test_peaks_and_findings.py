@@ -12,8 +12,9 @@ from tuiwatch.analysis.history import History
 from tuiwatch.analysis.selection import Selection
 from tuiwatch.commands.report.output import report_text
 from tuiwatch.commands.report.summary import Rank, Summary
+from tuiwatch.model.ending import Ending
 from tuiwatch.model.holders import TensorShape
-from tuiwatch.model.job import Batches, Ending, Event, Growth, Job, Pace, Reading, Stage
+from tuiwatch.model.job import Batches, Event, Growth, Job, Pace, Reading, Stage
 from tuiwatch.render.documents import snapshot_document
 from tuiwatch.render.panes.memory import breakdown_rows
 from tuiwatch.render.panes.peaks import verdicts

@@ -1,16 +1,17 @@
 """This module makes one alert for each job's end, and for its OOMs. A fatal OOM is left for the alert about the end."""
 
 import math
-import signal
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tuiwatch.alerts.alert import Alert, HostProcess, current_frames, gpus_of, job_name, listed_gpus
+from tuiwatch.allocation_lines import is_plumbing, users_place
 from tuiwatch.analysis.findings import Finding
+from tuiwatch.analysis.findings.hangs import hangs_at_the_end, stage_words
 from tuiwatch.analysis.findings.memory import oom
 from tuiwatch.analysis.jobs import JobKey, blame_order, is_rank
-from tuiwatch.analysis.oom.shortage import oom_events, outcome
+from tuiwatch.analysis.oom.shortage import oom_events, outcome, where
+from tuiwatch.model.ending import CRASHES, signal_name
 from tuiwatch.model.frame import Cluster, Frame, Host, Process
 from tuiwatch.model.gpu import Driver
 from tuiwatch.render.words import ending_words
@@ -20,6 +21,7 @@ _TIME_TO_DIE_S = 3.0
 _QUIET_S = 300.0
 _MISSING_FOR_S = 1.5
 _WAIT_FOR_OTHERS_S = 10.0
+_MOST_STACKS, _MOST_FRAMES = 4, 12
 _VERBS = {"ended": "has ended", "failed": "has failed", "killed": "was killed"}
 
 
@@ -110,11 +112,17 @@ def seen_ending(members: Sequence[HostProcess]) -> Alert:
 def own_ending(child: HostProcess, hooked: Sequence[HostProcess], exit_status: int, *, oom_kill: bool) -> Alert:
     """Return the alert for the end of `run`'s child. With `oom_kill`, the count of OOM kills rose as it died."""
     event = "killed" if exit_status < 0 else "failed" if exit_status else "ended"
-    how = f"by {_signal_name(-exit_status)}" if exit_status < 0 else f"with exit status {exit_status}"
+    how = f"by {signal_name(-exit_status)}" if exit_status < 0 else f"with exit status {exit_status}"
     culprit = min(hooked, key=lambda each: blame_order(each.process.job), default=child) if exit_status else child
     # A signal to the whole job kills every rank, and then none is to blame.
     has_failure = any(state_of(each) == "failed" for each in ([culprit, *hooked] if exit_status else [child]))
-    details = _details(culprit) if has_failure or _oom_killed(culprit) else ()
+    job = culprit.process.job
+    is_telling = (
+        job
+        and job.ending
+        and (job.met_time_limit or job.ending.signal in CRASHES or (len(hooked) == 1 and job.ending.traceback))
+    )
+    details = _details(culprit) if has_failure or _oom_killed(culprit) or is_telling else ()
     if oom_kill and not _oom_killed(culprit):
         details += ("It was probably killed for lack of RAM: the count of the kernel's OOM kills rose as it died.",)
     members = [child, *(each for each in hooked if each.process.pid != child.process.pid)]
@@ -134,26 +142,47 @@ def _alert(
 ) -> Alert:
     oom = next(filter(None, map(_last_oom, [culprit, *members])), None)
     events, oom_killer = (event, "oom") if oom else (event,), oom_kill or _oom_killed(culprit)
-    return Alert(events, members[0].host, headline, details, members, gpus_of(members), oom, exit_status, oom_killer)
+    found, hangs = oom, [] if oom else hangs_at_the_end(members)
+    if stalled := next((each for each in hangs if each.kind == "stalled"), None):
+        found = stalled._replace(message=stalled.message_without_code or stalled.message)
+        details += (*(each.message for each in hangs[:1] if each is not stalled), *_stacks(members))
+    return Alert(events, members[0].host, headline, details, members, gpus_of(members), found, exit_status, oom_killer)
+
+
+def _stacks(members: Sequence[HostProcess]) -> list[str]:
+    """Return a line for each different stack of a job that hung. It has places only, and no code."""
+    stacks: dict[str, list[Process]] = {}
+    for _, process in members:
+        if stall := process.job and process.job.last_stall:
+            frames = (
+                *(stall.worker.frames if stall.worker else ()),
+                *(stall.threads[0].frames if stall.threads else ()),
+            )
+            shown = [each for each in frames if not is_plumbing(each.file)][:_MOST_FRAMES]
+            stacks.setdefault(" > ".join(map(where, reversed(shown))), []).append(process)
+    groups = sorted(stacks.items(), key=lambda group: len(group[1]))[:_MOST_STACKS]
+    return [
+        f"{_who(own[0])}{f' and {len(own) - 1} more' * (len(own) > 1)} hung at {text}" for text, own in groups if text
+    ]
+
+
+def _who(process: Process) -> str:
+    return f"PID {process.pid}" if process.rank is None else f"Rank {process.rank}"
 
 
 def _details(member: HostProcess) -> tuple[str, ...]:
-    process = member.process
-    who = f"PID {process.pid}" if process.rank is None else f"Rank {process.rank}"
-    if not (ending := process.job and process.job.ending):
+    if not ((job := member.process.job) and job.ending):
         return ()
-    return (f"{who} {ending_words(replace(ending, error=ending.error_type))}",)
+    place = users_place(job.ending.traceback[::-1])
+    last = (
+        [f"It was at {where(place)}, at step {job.step}, {stage_words(job)}."] if place and not job.last_stall else []
+    )
+    return (f"{_who(member.process)} {ending_words(job, with_text=False)}", *last)
 
 
 def _oom_killed(member: HostProcess) -> bool | None:
     job = member.process.job
     return job.ending.oom_killed if job and job.ending else None
-
-
-def _signal_name(number: int) -> str:
-    with suppress(ValueError):
-        return signal.Signals(number).name
-    return f"signal {number}"
 
 
 @dataclass(slots=True)
@@ -232,7 +261,7 @@ def _ended_helpers(job: list[_Followed], parents: set[str | None]) -> list[_Foll
 
     def is_in_trouble(each: _Followed) -> bool:
         job = each.member.process.job
-        return bool(job and job.ending and (job.ending.error or job.ending.oom_killed))
+        return bool(job and job.ending and (job.state == "failed" or job.ending.oom_killed))
 
     first, *later = sorted(job, key=started)
     if (own := first.member.process.job) and own.is_helper and own.launch and own.launch in parents:

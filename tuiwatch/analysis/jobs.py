@@ -5,18 +5,21 @@ The monitor, the alerts and the report all use these two rules, so they name the
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from enum import IntEnum, auto
 from typing import NamedTuple
 
 from tuiwatch.analysis.oom.shortage import oom_events, outcome
 from tuiwatch.analysis.step_time import SlowRank, slow_rank
-from tuiwatch.model.frame import Cluster, Frame, Node, Process
+from tuiwatch.model.ending import CRASHES
+from tuiwatch.model.frame import Cluster, Frame, Host, Node, Process
+from tuiwatch.model.gpu import Driver
 from tuiwatch.model.job import Group, Job
 
 JobKey = tuple[str, ...]
 
 _BUSY_CPU_PERCENT, _PINNED_GPU_PERCENT = 10, 95
-_STEPS_TO_STALL = 3
+_WHOLE_TEARDOWN_S = 90
 # Gloo, NCCL, the rendezvous store and PyTorch's launchers use these words when another process has gone.
 # A ConnectionResetError is the rank's own, as from a data set that it streams.
 _LOST_PEER = re.compile(
@@ -24,6 +27,7 @@ _LOST_PEER = re.compile(
     r"|gloo/transport|Socket (unexpectedly )?closed)"
     r"|^(DistNetworkError|ChildFailedError|ProcessExitedException)"
 )
+_WAITED_IN_VAIN = re.compile(r"^(RuntimeError: .*gloo|Dist\w*Error: ).*([Tt]imed? ?out)")
 
 
 def is_rank(process: Process) -> bool:
@@ -48,16 +52,32 @@ def _group_key(host: str, group: Group) -> JobKey:
 
 
 class Trouble(IntEnum):
-    """A `Trouble` says how a process ended. The first is the likeliest to have brought its job's others down."""
+    """A `Trouble` says how a process ended, as far as that tells whether it brought its job's others down."""
 
     OOM_KILLED = auto()
     FATAL_OOM = auto()
     OOM_BEFORE_END = auto()
     OWN_ERROR = auto()
     KILLED = auto()
-    """This follows `OWN_ERROR`, since a launcher kills the other ranks when one fails."""
+    HUNG = auto()
+    TERMINATED = auto()
     LOST_PEER = auto()
+    WAITED = auto()
+    """The rank was in a collective that never ended."""
     NONE = auto()
+
+
+# The rank that ended first is to blame, but a launcher ends the others once one fails, and they lose their peer or
+# wait for it. So each kind of trouble counts as this much later, unless it is a lack of memory, which always leads.
+_LATER_S = {
+    Trouble.OWN_ERROR: 0,
+    Trouble.KILLED: 2,
+    Trouble.HUNG: 1800,
+    Trouble.TERMINATED: 3600,
+    Trouble.LOST_PEER: 3600,
+    Trouble.WAITED: 3700,
+}
+_UNDATED_KILL_S = 600
 
 
 def trouble(job: Job | None) -> Trouble:
@@ -67,21 +87,28 @@ def trouble(job: Job | None) -> Trouble:
         return Trouble.OOM_KILLED
     if (ooms := oom_events(job)) and (result := outcome(job, ooms[-1])) != "caught":
         return Trouble.FATAL_OOM if result == "fatal" else Trouble.OOM_BEFORE_END
-    if ending.killed:
+    if stall := job.last_stall:
+        return Trouble.WAITED if stall.collective else Trouble.HUNG
+    if ending.error and _WAITED_IN_VAIN.search(ending.error):
+        return Trouble.WAITED
+    if ending.error and _LOST_PEER.search(ending.error):
+        return Trouble.LOST_PEER
+    if ending.may_be_sigkill:
         return Trouble.KILLED
-    if ending.error:
-        return Trouble.LOST_PEER if _LOST_PEER.search(ending.error) else Trouble.OWN_ERROR
-    return Trouble.NONE
+    if ending.state == "ended":
+        return Trouble.NONE
+    is_from_outside = ending.handled_signal or (ending.signal and ending.signal not in CRASHES)
+    return Trouble.TERMINATED if is_from_outside else Trouble.OWN_ERROR
 
 
 def blame_order(job: Job | None, used_bytes: int | None = None) -> tuple[float, ...]:
-    """Return a sort key that puts the rank to blame first, or in a healthy job the one that uses most memory.
-
-    Times only break ties: a kill is dated when it is noticed, which may be after the errors that it caused.
-    """
+    """Return a sort key that puts the rank to blame first, or in a healthy job the one that uses most memory."""
     found, ending = trouble(job), job.ending if job else None
-    ended_at = ending.time if ending and found != Trouble.NONE else 0
-    return found, ended_at, -(used_bytes or 0), -(job.peak_allocated_bytes or 0) if job else 0
+    ended_at = ending.time + _LATER_S.get(found, 0) if ending and found != Trouble.NONE else 0
+    if job and found == Trouble.KILLED and not job.step_is_exact:
+        ended_at += _UNDATED_KILL_S
+    kind = Trouble.OWN_ERROR if found in _LATER_S else found
+    return kind, ended_at, -(used_bytes or 0), -(job.peak_allocated_bytes or 0) if job else 0
 
 
 class RankProcess(NamedTuple):
@@ -107,9 +134,11 @@ class RankProcess(NamedTuple):
         process, frame = self.process, self.node.frame
         if not (process.job and frame and self.is_live) or process.is_unrelated_task:
             return False
-        if not process.hook_error and (process.job.step or 0) >= _STEPS_TO_STALL:
+        if not process.hook_error and not process.job.is_starting:
             return process.job.stall is None or process.job.stall.is_doubtful
-        if any((each.recent_peak_bytes or 0) > each.allocated_bytes for each in process.devices):
+        if not process.job.stall and any(
+            (each.recent_peak_bytes or 0) > each.allocated_bytes for each in process.devices
+        ):
             return True
         loads = (gpu.utilization_percent or 0 for gpu in frame.gpus if gpu.index in process.gpu_indices)
         return (process.cpu_percent or 0) > _BUSY_CPU_PERCENT and max(loads, default=0) < _PINNED_GPU_PERCENT
@@ -148,7 +177,13 @@ class DistributedJob(NamedTuple):
     def waiting(self) -> set[int]:
         """Return the ranks that have stopped only for one that works. A rank that has gone on ahead holds up none."""
         steps = {each.rank: job.step or 0 for each in self.members if (job := each.process.job)}
-        least = min((steps[each.rank] for each in self.members if each.is_working), default=None)
+        # Before the first steps, a slow download keeps no CPU busy. Only the hook sees it.
+        is_starting = all(job.is_starting for each in self.members if (job := each.process.job))
+        heard = (each for each in self.members if is_starting and each.is_live and not each.process.hook_error)
+        starting = {each.rank for each in heard if each.process.job and not each.process.job.stall}
+        least = min(
+            (steps[each.rank] for each in self.members if each.is_working or each.rank in starting), default=None
+        )
         stopped = (each.rank for each in self.members if each.process.job and each.process.job.stall)
         return set() if least is None else {rank for rank in stopped if least <= steps[rank] + 1}
 
@@ -158,6 +193,10 @@ class DistributedJob(NamedTuple):
         first = self.members[0]
         is_spread = not (first.process.group and first.process.group.one_host)
         return is_spread and (first.rank != 0 or first.node.error is not None)
+
+    @property
+    def unseen_ranks(self) -> int:
+        return self.world_size - sum(each.node.error is None and bool(each.process.job) for each in self.members)
 
     @property
     def slow_rank(self) -> SlowRank | None:
@@ -190,6 +229,17 @@ def distributed_jobs(nodes: Iterable[Node]) -> list[DistributedJob]:
         DistributedJob(key, size, _without_earlier_run([ranks[rank] for rank in sorted(ranks)]))
         for (key, size), ranks in found.items()
     ]
+
+
+def just_before_the_end(processes: Iterable[tuple[str, Process]]) -> Cluster:
+    """Return one job's processes, each given with its host, as they were before their launcher ended them all."""
+    jobs = [(host, process, process.job) for host, process in processes if process.job]
+    end, by_host = max((job.time for *_, job in jobs), default=0.0), dict[str, list[Process]]()
+    for host, process, job in jobs:
+        if (job.ending and job.time > end - _WHOLE_TEARDOWN_S and job.state != "ended") or job.last_stall:
+            job = replace(job, stall=job.last_stall, ending=None)
+        by_host.setdefault(host, []).append(replace(process, job=job, cpu_percent=None))
+    return tuple(Node(host, Frame(end, Host(host), Driver(), processes=tuple(own))) for host, own in by_host.items())
 
 
 def waiting_processes(jobs: Iterable[DistributedJob]) -> set[tuple[str, int | None]]:

@@ -3,7 +3,6 @@
 It keeps no frame, since a frame would keep its tensors alive.
 """
 
-import functools
 import linecache
 import os
 import re
@@ -15,11 +14,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import chain
 from types import CodeType, FrameType
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from tuiwatch.allocation_lines import is_above_torch
+from tuiwatch.hook.models.modules import attributes
 from tuiwatch.hook.threads import without_collection
 from tuiwatch.masking import mask_error, mask_source, shortened
-from tuiwatch.model.holders import SourceLine
+from tuiwatch.model.ending import signal_name
+from tuiwatch.model.holders import SourceLine, ThreadStack
 from tuiwatch.system import settings
 
 T = TypeVar("T")
@@ -27,7 +29,7 @@ OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 NEEDS_THE_GIL = "on a free-threaded Python it needs the GIL, so set PYTHON_GIL=1"
 _DISPATCHING = re.compile(r"/torch/(_|overrides|library|utils/_)")
-_MOST_FRAMES = 40
+_MOST_FRAMES, _DEEPEST_STACK, _MOST_THREADS = 40, 200, 64
 
 
 class CodeLine(NamedTuple):
@@ -81,10 +83,6 @@ def users_names(lines: list[CodeLine]) -> set[str]:
     return names
 
 
-def innermost_line(thread: int | None) -> SourceLine | None:
-    return next(map(source_line, stack(thread)), None)
-
-
 def cell_or_file(file: str) -> str:
     """Return a notebook cell's label in place of the file name that IPython made up for it."""
     shell = getattr(
@@ -97,6 +95,41 @@ def cell_or_file(file: str) -> str:
 def source_line(line: CodeLine) -> SourceLine:
     text = linecache.getline(line.code.co_filename, line.number).strip()[:200]
     return SourceLine(cell_or_file(line.code.co_filename), line.number, line.code.co_name, text)
+
+
+class Sources:
+    def __init__(self, started: float) -> None:
+        self._started = started
+        self.edited: set[str] = set()
+
+    def text(self, file: str, line: int) -> str:
+        """Return a line's text, or nothing if the file has been edited since the job began, as lines may have moved."""
+        if not is_above_torch(file):
+            return ""
+        with suppress(OSError, ValueError):
+            if file not in linecache.cache and os.stat(file).st_mtime > self._started:
+                self.edited.add(file)
+                return ""
+        return linecache.getline(file, line).strip()[:200]
+
+    def line(self, file: str, line: int, function: str) -> SourceLine:
+        return SourceLine(cell_or_file(file), line, function, self.text(file, line))
+
+
+def thread_stacks(sources: Sources) -> tuple[ThreadStack, ...]:
+    """Return where each of the job's threads is, with the main thread first."""
+    names = {each.ident: attributes(each).get("_name") for each in threading.enumerate()}
+    main = threading.main_thread().ident
+    idents = sorted(list(without_collection(sys._current_frames))[2], key=lambda ident: ident != main)
+    found = []
+    for ident in idents[:_MOST_THREADS]:
+        lines = stack(ident)
+        if lines and not is_ours(lines[-1]):
+            shown = [each for each in lines if not is_ours(each)][:_DEEPEST_STACK]
+            frames = tuple(sources.line(each.code.co_filename, each.number, each.code.co_name) for each in shown)
+            name = names.get(ident)
+            found.append(ThreadStack(name[:100] if type(name) is str else "", frames))
+    return tuple(found)
 
 
 def operation_frame(innermost: FrameType | None) -> FrameType | None:
@@ -119,13 +152,22 @@ def module_calls(read: Callable[[Any, Any, Any], T]) -> list[T]:
     return found[::-1]
 
 
+def signal_handlers() -> dict[object, str | None]:
+    """Return the code of each of the job's handlers, with its signal's name, or None if it serves several."""
+    found: dict[object, str | None] = {}
+    for number in signal.valid_signals():
+        handler = signal.getsignal(number)
+        if code := getattr(getattr(handler, "func", handler), "__code__", None):
+            found[code] = None if code in found else signal_name(number)
+    return found
+
+
 def comes_from_the_job(error: BaseException) -> bool:
     """Tell whether the job raised this inside our code, as from a signal handler, which is given the frame below.
 
     The locals of our own frames are left alone: a copy of them would hold the error, and so make a cycle.
     """
-    handlers = (signal.getsignal(number) for number in signal.valid_signals())
-    codes = {getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers}
+    codes = signal_handlers()
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     for frame in (each for each in frames if not each.f_code.co_filename.startswith(OURS)):
         values = [each for value in frame.f_locals.values() for each in (value if type(value) is tuple else [value])]
@@ -166,49 +208,3 @@ def traceback_text(error: BaseException) -> str:
 
 def error_text(error: BaseException) -> str:
     return mask_error(shortened(" ".join(f"{type(error).__name__}: {error}".split()), 1000))
-
-
-class _ExitCall:
-    """The traceback of a SystemExit keeps this alive. If it dies with no frame on the stack, nobody caught the exit."""
-
-    uncaught: object = None
-    handled: BaseException | None = None
-    """This is the error, if any, that the job was handling when it exited with a failure, as under Hydra."""
-    _calls = 0
-
-    def __init__(self, status: object) -> None:
-        self._number = _ExitCall._calls = _ExitCall._calls + 1
-        self._status = status if type(status) in (int, str, bool) else None
-        self._handled = error if self._status and isinstance(error := sys.exc_info()[1], RuntimeError) else None
-
-    def __del__(self, frame: Any = sys._getframe) -> None:  # Globals may be gone as Python shuts down.
-        # An exit that a later one has replaced dies along with that.
-        if self._number == self._calls and frame().f_back is None:
-            type(self).uncaught, type(self).handled = self._status, self._handled
-
-
-def notice_exit_status() -> None:
-    """Wrap `sys.exit`, since Python tells no exit handler the status."""
-    original = sys.exit
-
-    @functools.wraps(original)
-    def exit(status: Any = None, /) -> NoReturn:
-        _call = _ExitCall(status) if threading.get_native_id() == os.getpid() else None
-        original(status)
-
-    sys.exit = exit
-
-
-def final_error() -> BaseException | None:
-    """Return the error with which the job is ending."""
-    return (_ExitCall.handled or getattr(sys, "last_value", None)) if uncaught_error() else None
-
-
-def uncaught_error() -> str | None:
-    if _ExitCall.uncaught:
-        return "SystemExit: " + shortened(str(_ExitCall.uncaught).strip().partition("\n")[0], 300)
-    error = getattr(sys, "last_value", None)
-    if error is None or hasattr(sys, "ps1") or "ipykernel" in sys.modules:
-        return None
-    first = next((each for each in error.args if isinstance(each, str)), "").strip().partition("\n")[0]
-    return f"{type(error).__name__}: {shortened(first, 300)}".rstrip(": ")

@@ -22,6 +22,7 @@ def bare_job(torch: Any) -> Job:
         is_unrelated_task=True,
         oom_counter=oom_counter,
         oom_kills_at_start=cgroups.oom_kills(oom_counter) if oom_counter else None,
+        time_limit=float(limit) if (limit := os.environ.get("SLURM_JOB_END_TIME", "")[:12]).isdecimal() else None,
     )
 
 
@@ -30,6 +31,12 @@ def rank_and_group() -> tuple[int | None, Group | None]:
         distributed = sys.modules["torch.distributed"]
         return int(distributed.get_rank()), ranks.group_of(os.environ, int(distributed.get_world_size()))
     return ranks.rank_of(os.environ), ranks.group_of(os.environ)
+
+
+def is_launched_as_rank() -> bool:
+    """Tell whether a launcher such as torchrun has numbered this process, and not only one of its ancestors."""
+    has_peers = "LOCAL_RANK" in os.environ and ranks.group_of(os.environ) is not None
+    return has_peers and variable(str(os.getppid()), "LOCAL_RANK") is None and not _has_hook(os.getppid())
 
 
 def is_unrelated_task() -> bool:

@@ -1,7 +1,10 @@
-"""This module holds the private names of PyTorch's compiler, autograd and modules that the hook uses."""
+"""This module holds the private names that the hook uses of PyTorch, apart from those of its allocator."""
 
+import functools
+import os
+import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from types import FrameType, FunctionType
 from typing import Any
@@ -14,6 +17,7 @@ _COPIES_OF_CALL = (
     ("torch._dynamo.variables.nn_module", "unpatched_nn_module_call"),
     ("torch.fx._symbolic_trace", "_orig_module_call"),
 )
+_NATIVE_FRAMES = ("TORCH_FR_CPP_STACK", "TORCH_NCCL_TRACE_CPP_STACK")
 
 
 def skip_frame(torch: Any, function: Any, *, callees: bool = False) -> bool:
@@ -179,6 +183,39 @@ def wrap_next_batch(torch: Any, wrap: Callable[[Any, type], Any]) -> None:
 
     patch(base)
     base.__init_subclass__ = classmethod(subclassed)
+
+
+def call_in_loader_workers(torch: Any, function: Callable[[], object]) -> None:
+    """Call a function in each DataLoader worker, as the first thing that it does."""
+    _call_before(torch.utils.data._utils.signal_handling, "_set_worker_signal_handlers", function)
+
+
+def call_before_rendezvous(torch: Any, function: Callable[[], object]) -> None:
+    """Call a function as `init_process_group` begins to wait for the other ranks."""
+    _call_before(getattr(torch.distributed, "distributed_c10d", None), "rendezvous", function)
+
+
+def _call_before(module: Any, name: str, function: Callable[[], object]) -> None:
+    if original := getattr(module, name, None):
+
+        @functools.wraps(original)
+        def after(*args: Any, **kwargs: Any) -> Any:
+            function()
+            return original(*args, **kwargs)
+
+        setattr(module, name, after)
+
+
+def unfinished_collectives(torch: Any) -> Iterator[dict[str, Any]]:
+    """Yield the flight recorder's entries for the collectives that have not ended. It has none if it is off."""
+    # Naming native frames would start addr2line.
+    with_frames = not any(os.environ.get(name, "0") != "0" for name in _NATIVE_FRAMES)
+    for name in ("_dump_nccl_trace", "_dump_fr_trace"):
+        with suppress(AttributeError, TypeError, RuntimeError):  # Before PyTorch 2.4, neither takes these arguments.
+            entries = pickle.loads(getattr(torch._C._distributed_c10d, name)(True, with_frames, True)).get(
+                "entries", ()
+            )
+            yield from (each for each in entries if not each.get("retired") and each.get("state") != "completed")
 
 
 def is_first_batch(iterator: Any) -> bool:

@@ -9,6 +9,7 @@ from tuiwatch.hook import calls, patches  # noqa: F401, since an upgrade could r
 from tuiwatch.hook.allocator.budget import DEFAULT_RESERVE_BYTES, Budget
 from tuiwatch.hook.allocator.cuda import Cuda
 from tuiwatch.hook.call_stack import NEEDS_THE_GIL, may_lack_the_gil, warn
+from tuiwatch.hook.identity import is_launched_as_rank
 from tuiwatch.hook.runtime import Hook, runtime
 from tuiwatch.hook.trial import TrialProbe, observe
 from tuiwatch.system import settings
@@ -26,6 +27,8 @@ def torch_imported(torch: Any) -> None:
         hook.guarded(patches.notice_building, torch, _built)
         if hook.trial:
             hook.guarded(observe, torch, _tell_trial)
+        elif is_launched_as_rank():  # Other ranks may wait for this one long before it builds a model.
+            hook.guarded(hook.wake)
     elif budget := _budget_asked_for(cuda := Cuda(torch)):
         cuda.when_started(lambda: _cap_without_hook(budget))
 

@@ -189,34 +189,3 @@ def notice_building(torch: Any, built: Callable[[Any, Any], None]) -> None:
     internals.skip_frame(torch, registered)
     torch.nn.modules.module.register_module_module_registration_hook(registered)
     torch.nn.modules.module.register_module_parameter_registration_hook(registered)
-
-
-def notice_leaving(leaves: Callable[[], None], stays: Callable[[], None]) -> None:
-    """Call `leaves` before `os._exit(0)` or an exec, which skip atexit. Call `stays` if the job goes on after all."""
-
-    def wrap(original: Any, applies: Callable[[Any], bool]) -> Any:
-        @functools.wraps(original)
-        def leave(*args: Any, **kwargs: Any) -> Any:
-            if not applies(args[0] if args else kwargs.get("path", kwargs.get("status"))):
-                return original(*args, **kwargs)
-            try:
-                leaves()
-                return original(*args, **kwargs)
-            finally:
-                stays()
-
-        leave.__module__ = "os"  # It is pickled by this name.
-        if original in os.supports_fd:
-            os.supports_fd.add(leave)
-        # The script may have imported the function by its name before it imported torch.
-        if (script := getattr(sys.modules.get("__main__"), "__dict__", {})).get(leave.__name__) is original:
-            script[leave.__name__] = leave
-        return leave
-
-    def can_run(program: Any) -> bool:
-        """Tell whether an exec could succeed, since `os.execvp` tries each folder of the PATH in turn."""
-        return not isinstance(program, str | bytes) or (os.path.isfile(program) and os.access(program, os.X_OK))
-
-    # Every `os.exec*` function ends in these two.
-    os.execv, os.execve = wrap(os.execv, can_run), wrap(os.execve, can_run)
-    os._exit = wrap(os._exit, lambda status: isinstance(status, int) and not status)

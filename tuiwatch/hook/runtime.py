@@ -13,16 +13,15 @@ from typing import Any, TypeVar
 from tuiwatch.hook import internals, patches
 from tuiwatch.hook.call_stack import (
     NEEDS_THE_GIL,
+    Sources,
     comes_from_the_job,
     error_text,
-    final_error,
     may_lack_the_gil,
-    notice_exit_status,
     traceback_text,
-    uncaught_error,
     warn,
     warn_hook_is_off,
 )
+from tuiwatch.hook.endings import exits, signals
 from tuiwatch.hook.oom.errors import observe_errors, outside_oom
 from tuiwatch.hook.oom.facts import OomRecorder, OomVariables
 from tuiwatch.hook.publish.publisher import Publisher
@@ -30,10 +29,11 @@ from tuiwatch.hook.publish.retention import notice_terminations
 from tuiwatch.hook.state import State
 from tuiwatch.hook.thread_state import ThreadLocal
 from tuiwatch.hook.threads import YieldingLock, collection_put_off, is_profiled, unprofiled
+from tuiwatch.hook.tracking import loader_workers
 from tuiwatch.hook.tracking.detection import Call
 from tuiwatch.hook.trial import TrialProbe
 from tuiwatch.hook.why.answers import Answers
-from tuiwatch.model.job import Ending
+from tuiwatch.model.ending import Ending
 
 T = TypeVar("T")
 
@@ -113,40 +113,47 @@ class Hook:
         self.wake()
         self.answers.cuda_started()
 
-    def end(self, error: BaseException | None = None) -> None:
+    def end(self, in_flight: BaseException | None = None) -> None:
         with suppress(Exception):
             self.answers.close()
-        error = error or self.guarded(final_error)
+        error = self.guarded(exits.final_error, in_flight)
+        # Searching for an OOM's variables takes time, and the first rank to fail must not seem to be the last.
+        ending = self.guarded(exits.ending_by_exit, in_flight, Sources(self.state.started)) or Ending(time())
         if outside := self.guarded(outside_oom, error):
             self.guarded(self.wake)
         if self.on and self.awake:
             self.guarded(self.state.detector.cut_short)
             self.guarded(self.state.count_at_exit)
-            self.guarded(lambda: self._ooms.job_ends(uncaught_error(), outside))
-        self._save_ending(self._publisher.stop)
+            self.guarded(lambda: self._ooms.job_ends(ending.error, outside))
+        self._save_ending(partial(self._publisher.stop, ending, error))
         self._stop_tracking()
         self._publisher.finish()
 
-    def leave(self) -> None:
-        """Save the ending before exec or `os._exit`. A search must end too, or the next program would get a SIGCHLD."""
-        self.answers.end_trace()
-        self._save_ending(self._publisher.pause)
+    def leave(self, status: int | None, signal_number: int | None) -> None:
+        """Save the ending before exec, `os._exit` or a fatal signal that the job sends itself."""
+        self.answers.end_trace()  # A search must end too, or the next program would get a SIGCHLD.
+        sources = Sources(self.state.started)
+        if ending := self.guarded(exits.ending_here, sources, status, signal_number):
+            self._save_ending(partial(self._publisher.pause, ending))
+        elif status and self.awake:  # From Python 3.12.4, a forked child has run its exit handlers by now.
+            with suppress(Exception):
+                self._publisher.amend(Ending(time(), status=status))
 
     def stay(self) -> None:
-        """Take back the ending, because the exec has failed."""
+        """Take back the ending, because the exec has failed or the signal was not fatal."""
         if self.awake:
             self.guarded(self._publisher.resume)
 
-    def _save_ending(self, save: Callable[[Ending], None]) -> None:
+    def _save_ending(self, save: Callable[[], None]) -> None:
         self.guarded(self.oom_variables.wait_at_exit)
         self.oom_variables.cancel()
         if self.awake:
             if self.before_end:
                 self.guarded(self.before_end)
-            self.guarded(lambda: save(Ending(time(), uncaught_error())))
+            self.guarded(save)
 
     def leave_to_parent(self) -> None:
-        self.on = False
+        self._stop_tracking()
         self.state.allocator.lock = YieldingLock()
         self._publisher.leave_to_parent()
 
@@ -157,8 +164,7 @@ class Hook:
     def _end_child(self) -> None:
         """End the hook in a multiprocessing child. In the main process, later exit handlers may still be at work."""
         if sys.modules["multiprocessing"].parent_process():
-            error = sys.exc_info()[1]  # An error that ends a child is still on its way up.
-            self.end(None if isinstance(error, SystemExit) and not error.code else error)
+            self.end(sys.exc_info()[1])  # An error that ends a child is still on its way up.
 
     def _oom(self, note: Callable[..., bool], *facts: object) -> None:
         with collection_put_off():  # A collection of a large heap would lengthen the pause.
@@ -229,11 +235,13 @@ class Runtime:
         if not self._patched:
             self._patched, self.between_graphs = True, internals.never_compiled(torch, _call)
             patches.install(torch, self.local, self._tell)
-            patches.notice_leaving(
-                partial(self._tell_if_same_process, Hook.leave), partial(self._tell_if_same_process, Hook.stay)
-            )
             notice_terminations()
-            notice_exit_status()
+            leave, stay = (partial(self._tell_if_same_process, each) for each in (Hook.leave, Hook.stay))
+            exits.notice_leaving(leave, stay)
+            exits.notice_system_exit()
+            signals.share_faulthandler()
+            internals.call_in_loader_workers(torch, loader_workers.answer_parent)
+            internals.call_before_rendezvous(torch, partial(self._tell, bool))
             hook.state.cuda.when_started(self._cuda_started)
 
     def _tell(self, method: Callable[..., object], *arguments: object) -> object:
@@ -265,16 +273,17 @@ class Runtime:
         if self._hook:
             self._hook.end()
 
-    def _tell_if_same_process(self, method: Callable[[Hook], None]) -> None:
+    def _tell_if_same_process(self, method: Callable[..., None], *arguments: object) -> None:
         """Call a method of the hook, unless this is a child that C code has forked, which still has its parent's."""
         if (hook := self._hook) and hook.pid == os.getpid():
-            method(hook)
+            method(hook, *arguments)
 
     def _after_fork(self) -> None:
         if self._hook:
             self._hook.leave_to_parent()
         self._hook, self._starting = None, threading.RLock()
         self.local.renew()
+        exits.forget_exit()
         if self.in_child:
             self.in_child()
 

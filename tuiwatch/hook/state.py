@@ -1,5 +1,6 @@
 """This module holds the hook's parts, and gathers what they know into a `Job`."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import replace
 from time import monotonic, time
@@ -10,6 +11,8 @@ from tuiwatch.hook import identity, process_tree, threads
 from tuiwatch.hook.allocator.budget import Budgets
 from tuiwatch.hook.allocator.cuda import Cuda, holders
 from tuiwatch.hook.allocator.peaks import AllocatorPeaks, GpuPeaks
+from tuiwatch.hook.call_stack import stack
+from tuiwatch.hook.endings.last_moments import LastMoments
 from tuiwatch.hook.internals import graph_task_getter
 from tuiwatch.hook.models.counting import CountContext, TensorCounter
 from tuiwatch.hook.models.tensors import Tensors
@@ -18,9 +21,12 @@ from tuiwatch.hook.tracking.cuda_graphs import Graphs
 from tuiwatch.hook.tracking.detection import Detector
 from tuiwatch.hook.tracking.gpu_clock import GpuClock
 from tuiwatch.hook.tracking.stages import EventLog, Stages
+from tuiwatch.hook.tracking.stalls import StallCheck, StartUp
 from tuiwatch.hook.tracking.step_timer import TypicalStep
 from tuiwatch.hook.tracking.steps import StepCounter
-from tuiwatch.model.job import Allocator, Event, Growth, Job, Pace, Timing, TrialReadings
+from tuiwatch.model.ending import Ending
+from tuiwatch.model.job import START_UP_STEPS, Allocator, Event, Growth, Job, Pace, Timing, TrialReadings
+from tuiwatch.wire.last_moments import RESERVED
 
 _QUIET_S = 1.0
 _SETTLED_STEPS = 10
@@ -31,8 +37,9 @@ class State:
     def __init__(self, torch: Any, local: ThreadLocal) -> None:
         self.cuda = Cuda(torch)
         self.allocator = AllocatorPeaks(self.cuda, passive=False)
-        self.event_log, self.progress, self.counter = EventLog(), StepCounter(), TensorCounter(Tensors(torch))
-        self.stages = Stages(self.allocator, self.event_log, self.progress)
+        self.event_log, self.moments, self.counter = EventLog(), LastMoments(), TensorCounter(Tensors(torch))
+        self.progress = StepCounter(self.moments)
+        self.stages = Stages(self.allocator, self.event_log, self.progress, self.moments)
         graphs = Graphs(torch, self.cuda, self.allocator)
         self.detector = Detector(
             torch.is_grad_enabled, graph_task_getter(torch), local, self.stages, self.progress, self.counter, graphs
@@ -49,6 +56,7 @@ class State:
         self._lineage = identity.Lineage()
         self._job = replace(identity.bare_job(torch), start_ticks=process_tree.start_ticks())
         self.started = self._job.started
+        self._stalls = StallCheck(torch, self.started)
 
     def read_gpu_clock(self, guarded: Callable[..., object]) -> None:
         timer = self.detector.timer
@@ -107,9 +115,6 @@ class State:
             stages = self.stages.rows(self.stages.look(may_wait=may_wait))
             devices, events = self._devices(), self.event_log.events
             stage, step = self.stages.current, self.progress.step
-            ever_allocated = [
-                gpu.counters.total_allocated_bytes for gpu in self.allocator.gpus.values() if gpu.counters
-            ]
         timing, step_times = self._typical_step.read(fresh=may_wait)
         timer = self.detector.timer
         clock = timer.gpu_clock
@@ -128,11 +133,39 @@ class State:
             step_times=step_times,
             has_paused=timing is not None and timer.has_paused(timing, step, self.progress.since_step_s),
             trial=self.trial,
-            stall=self.progress.stall(sum(ever_allocated)),
+            stall=stall
+            if (stall := self._stalls.stall) and time() - self.progress.since_active_s < stall.since + 1
+            else None,
             eval_with_grad=self.detector.eval_check.result(),
             batches=self.detector.batches(),
             passes_in_flight=self.detector.passes_in_flight,
         )
+
+    def look_for_stall(self) -> None:
+        """Judge whether the job has stalled. Only the publisher thread calls this."""
+        if self._job.is_helper and self.progress.step < START_UP_STEPS:
+            return
+        counters = (gpu.counters for gpu in self.allocator.gpus.values())
+        stopped, start_up = self.progress.stall(sum(each.total_allocated_bytes for each in counters if each)), None
+        if stopped and self.progress.step < START_UP_STEPS:
+            has_optimizer = any(each() is not None for each in self.counter.registry.made_optimizers)
+            means_to_train = has_optimizer or self.progress.step > 0 or "backward" in self.stages.records
+            start_up = StartUp(means_to_train, self.stages.has_seen_any, self._job.group is not None)
+        self._stalls.update(None if self.detector.graphs.is_capturing else stopped, start_up)
+
+    def ended(self, ending: Ending, error: BaseException | None, *, may_wait: bool) -> Job:
+        """Return the job with its ending. It keeps the stage in which the error arose, and a stall that it was in."""
+        job = self.job(may_wait=may_wait)
+        stage, stall = job.stage, job.stall
+        if error and ending.traceback:
+            *left_by, left = self.stages.left_by_error
+            is_in_backward = any(each.function == "backward" and "/torch/" in each.file for each in ending.traceback)
+            stage = left if left_by == [id(error), job.step] else stage or ("backward" if is_in_backward else None)
+        here = {(each.file, each.line) for each in ending.traceback}
+        here |= {(each.code.co_filename, each.number) for each in stack(threading.main_thread().ident)}
+        if stall and not (ending.traceback and stall.place and (stall.place.file, stall.place.line) in here):
+            stall = None
+        return replace(job, ending=ending, stage=stage, stall=stall, step_is_exact=True)
 
     def read_outside(self) -> None:
         for device in self.devices(may_wait=True):
@@ -159,6 +192,7 @@ class State:
         name, (uuid, total_bytes), fraction = f"cuda:{index}", self._identities[index], self.cuda.fraction(index)
         cap_bytes = round(fraction * total_bytes) if fraction is not None and fraction < 1 else None
         kept_memory, has_trials = self.detector.kept_memory, gpu.has_benchmarked or self.cuda.benchmarks_cudnn()
+        self.moments.note_memory(RESERVED, index, counters.reserved_bytes)
         pools, free_bytes = self.detector.graphs.pool_bytes(index), counters.reserved_bytes - counters.allocated_bytes
         return Allocator(
             name,

@@ -1,9 +1,9 @@
 """These types hold PyTorch's view of a job, as its hook reports it."""
 
-import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
+from tuiwatch.model.ending import Ending, Stall
 from tuiwatch.model.holders import AllocationLine, Holders, SourceLine, TensorShape
 from tuiwatch.model.layers import Model
 
@@ -11,7 +11,9 @@ DATA, OTHER = "data", "other"
 STARVED_SHARE = 0.3
 SAME_PEAK_RATIO = 1.01
 """A peak counts as new only if it passes the last one by this factor."""
-LONGEST_WORK_S = 1800
+START_UP_STEPS = 3
+# Slurm looks at its limits twice a minute, and then gives a job some time to stop. Clocks differ a little too.
+_BEFORE_LIMIT_S, _AFTER_LIMIT_S = 10, 180
 
 
 @dataclass(frozen=True, slots=True)
@@ -328,51 +330,12 @@ class Pace:
 
 
 @dataclass(frozen=True, slots=True)
-class Stall:
-    since: float
-    place: SourceLine | None = None
-    """This is the user's own innermost line on the main thread."""
-    innermost: SourceLine | None = None
-    is_cpu_busy: bool = False
-    """A busy job either computes or spins while it waits for its GPU. Only the GPU's load tells which."""
-    is_doubtful: bool = False
-    """The viewer sets this if the job may be at work on the CPU."""
-
-    def doubted(self, now: float) -> "Stall | None":
-        """Return what is left of a stall whose job may be at work: nothing, until it has lasted half an hour."""
-        return replace(self, is_doubtful=True) if now - self.since >= LONGEST_WORK_S else None
-
-
-@dataclass(frozen=True, slots=True)
 class EvalWithGrad:
     model: str
     kept_bytes: int | None = None
     """One call left this much allocated."""
     place: SourceLine | None = None
     device: str | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Ending:
-    time: float
-    error: str | None = None
-    """This is the uncaught exception, as `Type: text`."""
-    killed: bool = False
-    """This is true if the job vanished with neither an exception nor a normal exit."""
-    oom_killed: bool | None = None
-    """The kernel's count of OOM kills rose as the job died, or as the worker did whose loss made it fail."""
-    oom_evidence: str | None = None
-    """This names the count that rose: `cgroup`, `machine`, or `since-start` for the cgroup's at an unknown time."""
-    dismissed: bool = False
-    """This is true if the process was a helper, and its own job terminated it."""
-
-    @property
-    def state(self) -> Literal["ended", "failed", "killed"]:
-        return "killed" if self.killed else "failed" if self.error else "ended"
-
-    @property
-    def error_type(self) -> str | None:
-        return self.error and re.split(r"[^\w.]", self.error)[0]
 
 
 @dataclass(frozen=True, slots=True)
@@ -447,6 +410,32 @@ class Job:
     parent_is_hooked: bool = False
     """If its parent terminates it, the parent's hook says so in its last state."""
     batches: Batches | None = None
+    time_limit: float | None = None
+    """This is when Slurm was to end the job."""
+    step_is_exact: bool = False
+    """This is true if the step and the stage are known to be the last, even if the job was killed."""
+    notices_crashes: bool = False
+    """This is true if a crash or a SIGTERM would have left a trace. It is false under the job's own handlers."""
+
+    @property
+    def is_starting(self) -> bool:
+        return (self.step or 0) < START_UP_STEPS
+
+    @property
+    def last_stall(self) -> Stall | None:
+        """Return the stall that the job was in as something ended it."""
+        stall, ending = self.stall, self.ending
+        if not (stall and ending and (ending.state != "ended" or ending.traceback)):
+            return None
+        return stall.doubted(self.time) if stall.is_cpu_busy else stall
+
+    @property
+    def met_time_limit(self) -> bool:
+        """Tell whether the job was stopped from outside just as its time under Slurm ran out."""
+        if not ((ending := self.ending) and self.time_limit) or ending.oom_killed:
+            return False
+        was_stopped = "SIGTERM" in (ending.signal, ending.handled_signal) or ending.may_be_sigkill
+        return was_stopped and -_BEFORE_LIMIT_S < ending.time - self.time_limit < _AFTER_LIMIT_S
 
     @property
     def may_be_terminated(self) -> bool:

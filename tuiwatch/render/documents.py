@@ -12,10 +12,11 @@ from tuiwatch.analysis.oom.need import batch_that_fits, operands
 from tuiwatch.analysis.oom.shortage import outcome
 from tuiwatch.analysis.selection import UserTotal, user_totals
 from tuiwatch.analysis.step_time import SlowRank
+from tuiwatch.model.ending import Ending, Stall
 from tuiwatch.model.frame import Cluster, Frame, GpuUse, Host, HostMemory, Node, Process
 from tuiwatch.model.gpu import Activity, Driver, Gpu, GpuDetails, Orphans
 from tuiwatch.model.holders import AllocationLine, Holder, SourceLine, TensorShape
-from tuiwatch.model.job import Allocator, Batches, Circumstances, Event, Job, Stage, Stall, Timing
+from tuiwatch.model.job import Allocator, Batches, Circumstances, Event, Job, Stage, Timing
 from tuiwatch.model.layers import Model
 
 SCHEMA = 1
@@ -110,7 +111,7 @@ def counters_document(device: Allocator) -> Document:
 def job_document(job: Job) -> Document:
     return {
         "version": job.torch_version,
-        **fields(job, "stage step hook_fault hook_traceback"),
+        **fields(job, "stage step step_is_exact hook_fault hook_traceback"),
         "devices": [device_document(device) for device in job.devices],
         "stages": [stage_document(stage) for stage in job.stages],
         "events": [event_document(job, event) for event in job.events],
@@ -119,15 +120,30 @@ def job_document(job: Job) -> Document:
         "pace": job.pace and fields(job.pace, "first_step_time step_s samples_per_s tokens_per_s"),
         "timing": job.timing and timing_document(job.timing),
         "step_times": [fields(point, "step seconds") for point in job.step_times],
-        "ending": job.ending and fields(job.ending, "time error killed oom_killed oom_evidence"),
+        "ending": job.ending and _ending(job, job.ending),
         "stall": job.stall and _stall(job.stall),
         "batch": job.batches and _batch(job, job.batches),
         "expandable_segments": job.expandable_segments,
     }
 
 
+def _ending(job: Job, ending: Ending) -> Document:
+    return {
+        **fields(ending, "time error killed oom_killed oom_evidence status signal handled_signal"),
+        "traceback": [_place(each) for each in ending.traceback],
+        "at_time_limit": job.met_time_limit,
+    }
+
+
 def _stall(stall: Stall) -> Document:
-    return {"since": stall.since, "place": _place(stall.place), "innermost": _place(stall.innermost)}
+    return {
+        "since": stall.since,
+        "place": _place(stall.place),
+        "innermost": _place(stall.innermost),
+        "threads": [asdict(each) for each in stall.threads],
+        "collective": stall.collective and asdict(stall.collective),
+        "worker": stall.worker and asdict(stall.worker),
+    }
 
 
 def _place(place: SourceLine | None) -> Document | None:

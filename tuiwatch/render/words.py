@@ -4,8 +4,9 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
+from tuiwatch.model.ending import CRASHES, Ending
 from tuiwatch.model.frame import Owner, Process
-from tuiwatch.model.job import Ending
+from tuiwatch.model.job import Job
 from tuiwatch.render.text import Row, clean, crop, labelled
 from tuiwatch.units import UNKNOWN
 
@@ -13,6 +14,20 @@ _Figure = TypeVar("_Figure")
 _PLAIN_ARGUMENT = re.compile(r"[^\s'\"]+")
 # This matches Markdown's own marks, and what GitHub would turn into a mention, a formula, an emoji or a link.
 _MARKDOWN_MARKS = re.compile(r"[\\`*_\[\]<>|~#&@$!]|:(?=\S)|(?<=www)\.|^[-+=](?!\d)|(?<=\d)[.)](?= )")
+_CRASH_CAUSES = {
+    "SIGSEGV": "a segmentation fault in native code",
+    "SIGBUS": "a bus error, as from a full /dev/shm or a mapped file that has changed",
+    "SIGABRT": "native code aborted, and its log should say why",
+    "SIGFPE": "an arithmetic fault in native code",
+    "SIGILL": "native code used an instruction that this CPU lacks",
+}
+_ABRUPT_CAUSES = {
+    "limit": "",
+    "ram": ", perhaps for lack of RAM: the kernel's OOM killer has ended a process in its cgroup since the job began",
+    "reboot": ", and the machine started again soon afterwards",
+    "sigkill": ", with no exception, crash or signal that can be caught. That is SIGKILL, unless native code exited",
+    "unknown": ", with no exception or normal exit. It was killed, or it crashed: see its log",
+}
 
 
 def known(value: object, unit: str = "") -> str:
@@ -36,22 +51,51 @@ def known_facts(*facts: tuple[str, object]) -> list[Row]:
     return [labelled(label, value) for label, value in facts if value is not None]
 
 
-def ending_words(ending: Ending) -> str:
+def ending_words(job: Job, *, with_text: bool = True) -> str:
+    """Finish a sentence that begins with the job's name. An error's own text is given only `with_text`."""
+    ending = job.ending
+    assert ending
     if ending.oom_killed:
         how = "was probably" if ending.oom_evidence == "cgroup" else "may have been"
         whose = "its cgroup's" if ending.oom_evidence == "cgroup" else "the machine's"
         who = how if ending.killed else f"failed because it lost a worker, which {how}"
         return f"{who} killed for lack of RAM: {whose} count of the kernel's OOM kills rose as it died."
-    if ending.killed and ending.oom_evidence:
-        return (
-            "ended abruptly, perhaps for lack of RAM: "
-            "the kernel's OOM killer has ended a process in its cgroup since the job began."
-        )
     if ending.dismissed:
         return "was terminated by its own job."
+    limit = " at its Slurm time limit" * job.met_time_limit
+    if ending.killed and ending.signal in CRASHES:
+        return f"crashed with {ending.signal}: {_CRASH_CAUSES[ending.signal]}."
+    if ending.killed and ending.signal:
+        return f"was killed by {ending.signal}{limit}{', as when its terminal closes' * (ending.signal == 'SIGHUP')}."
     if ending.killed:
-        return "ended abruptly, with no exception or normal exit. It was probably killed."
-    return f"failed: {crop(clean(ending.error[:1000]), 240)}" if ending.error else "ended with no uncaught error."
+        return f"ended abruptly{limit}{_ABRUPT_CAUSES[_abrupt_kind(job, ending)]}."
+    how = f" in its handler for {ending.handled_signal}{limit}" if ending.handled_signal else ""
+    if ending.state == "ended":
+        return f"ended{how} with {'no uncaught error' if ending.status is None else 'exit status 0'}."
+    how += f" with exit status {ending.status}" if ending.status else f" by {ending.signal}" if ending.signal else ""
+    error = ending.error if with_text else ending.error_type
+    is_telling = error and error not in ("SystemExit", f"SystemExit: {ending.status}")
+    return f"failed{how}: {crop(clean(error[:1000]), 240)}" if error and (is_telling or not how) else f"failed{how}."
+
+
+def _abrupt_kind(job: Job, ending: Ending) -> str:
+    if job.met_time_limit:
+        return "limit"
+    if ending.oom_evidence or ending.before_reboot:
+        return "ram" if ending.oom_evidence else "reboot"
+    return "sigkill" if job.notices_crashes else "unknown"
+
+
+def ending_label(job: Job) -> str:
+    """Return how a job has ended in a few words, such as `KeyError`, `exit 3` or `hung, SIGTERM`."""
+    if (ending := job.ending) is None:
+        return "stalled" if job.stall and not (job.stall.is_cpu_busy or job.stall.may_be_idle) else "running"
+    how = ending.signal or ("killed" if ending.killed else "ended" if ending.state == "ended" else "failed")
+    how = f"exit {ending.status}" if ending.status else how
+    if ending.error and ending.error_type != "SystemExit" and not ending.signal:
+        how = clean(ending.error_type or how)
+    how = "no RAM" if ending.oom_killed else "time limit" if job.met_time_limit else how
+    return f"hung, {how}" if job.last_stall and not job.last_stall.may_be_idle else how
 
 
 def command_line(process: Process) -> str:

@@ -13,9 +13,11 @@ from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from tuiwatch.model.ending import Ending
 from tuiwatch.model.holders import ProcessStacks, Trace, Why
-from tuiwatch.model.job import Ending, Job
+from tuiwatch.model.job import Job
 from tuiwatch.wire.codec import MESSAGE_LIMIT_BYTES, LineBuffer, WireError, decode, decode_fields, dumps, loads, masked
+from tuiwatch.wire.last_moments import with_last_moments
 
 VERSION = 1
 ASKS = ("why", "stacks")
@@ -81,7 +83,7 @@ def read_last_state(path: str) -> Job:
         reader.feed(file.read(MESSAGE_LIMIT_BYTES + 1) or b"")
     if reader.job is None:
         raise WireError("the file is cut short")
-    return reader.job
+    return reader.job if reader.job.ending else with_last_moments(reader.job, path)
 
 
 def _body(line: bytes) -> dict[str, Any]:

@@ -3,8 +3,9 @@ import pytest
 from support.commands import GIB, MIB
 from support.frames import NOW, allocator, frame, gpu, job, oom, process, stages
 from tuiwatch.analysis.findings import findings
+from tuiwatch.model.ending import Ending, Stall
 from tuiwatch.model.holders import SourceLine
-from tuiwatch.model.job import Ending, EvalWithGrad, Event, Growth, Pace, Stall
+from tuiwatch.model.job import EvalWithGrad, Event, Growth, Pace
 
 FATAL = Ending(NOW, "torch.OutOfMemoryError: CUDA out of memory.")
 STALL = Stall(NOW - 90, SourceLine("/a/train.py", 7, "main", "next(loader)"), SourceLine("/lib/queue.py", 171, "get"))

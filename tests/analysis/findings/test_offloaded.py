@@ -3,7 +3,7 @@ import pytest
 from support.commands import GIB
 from support.frames import NOW, allocator, frame, gpu, job, process
 from tuiwatch.analysis.findings import findings
-from tuiwatch.model.job import Ending
+from tuiwatch.model.ending import Ending
 from tuiwatch.model.layers import Layer, Model
 
 AWAY = tuple(Layer(f"h.{n}", devices={"cpu": 4 * GIB}, offloaded=True) for n in (1, 2))

@@ -13,9 +13,10 @@ from support.terminal import Terminal
 from tuiwatch.analysis.findings import findings, summarise_cluster
 from tuiwatch.analysis.jobs import distributed_jobs
 from tuiwatch.collect.jobs.evidence import Stalls
+from tuiwatch.model.ending import Ending, Stall
 from tuiwatch.model.frame import Node
 from tuiwatch.model.holders import SourceLine
-from tuiwatch.model.job import Ending, Group, Pace, Stall
+from tuiwatch.model.job import Group, Pace
 from tuiwatch.model.layers import Layer, Model
 from tuiwatch.render.documents import cluster_document
 from tuiwatch.render.snapshot import cluster_text

@@ -9,7 +9,8 @@ import pytest
 
 from support.commands import MIB, eventually
 from tuiwatch.collect.jobs import sockets
-from tuiwatch.model.job import Allocator, Ending, Job
+from tuiwatch.model.ending import Ending
+from tuiwatch.model.job import Allocator, Job
 from tuiwatch.model.layers import Layer, Model
 from tuiwatch.system import paths, procfs
 from tuiwatch.wire.jobs import message

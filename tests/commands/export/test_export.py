@@ -22,8 +22,8 @@ from support.programs import program
 from tuiwatch.cli.main import main
 from tuiwatch.commands.export.command import LatestSample, parse_address
 from tuiwatch.commands.export.prometheus import HELP, LONGEST_LABEL, MOST_PROCESSES, MOST_STAGES
+from tuiwatch.model.ending import Ending
 from tuiwatch.model.frame import Frame
-from tuiwatch.model.job import Ending
 
 ROOT = Path(__file__).parents[3]
 ALERTS = ROOT / "examples/alerts.yml"

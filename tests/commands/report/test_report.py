@@ -11,7 +11,8 @@ from support.commands import GIB, TUIWATCH, tuiwatch
 from support.frames import NOW, allocator, frame, gpu, job, oom, process, stages
 from support.recordings import record
 from tuiwatch.hook.process_tree import start_ticks
-from tuiwatch.model.job import Ending, Group, Growth, Held, Pace, Stall
+from tuiwatch.model.ending import Ending, Stall
+from tuiwatch.model.job import Group, Growth, Held, Pace
 from tuiwatch.model.recording import Header
 from tuiwatch.wire.jobs import message
 

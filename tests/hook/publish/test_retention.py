@@ -10,7 +10,8 @@ from support.commands import eventually, tuiwatch
 from tuiwatch.hook.process_tree import start_ticks
 from tuiwatch.hook.publish import retention
 from tuiwatch.hook.publish.last_state import LastState
-from tuiwatch.model.job import Ending, Job
+from tuiwatch.model.ending import Ending
+from tuiwatch.model.job import Job
 from tuiwatch.recording.last_states import read_last_states
 from tuiwatch.system import paths
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from tuiwatch.analysis.findings import gpus, memory, training
+from tuiwatch.analysis.findings import gpus, hangs, memory, training
 from tuiwatch.analysis.findings.finding import Finding
 from tuiwatch.analysis.findings.ranks import RANK_KINDS, on_one_host, rank_findings
 from tuiwatch.analysis.jobs import DistributedJob, JobKey, distributed_jobs, waiting_processes
@@ -18,7 +18,7 @@ _MOST_SERIOUS_FIRST: tuple[Callable[[Frame], Iterable[Finding]], ...] = (
     memory.oom_killed,
     memory.oom,
     on_one_host,
-    training.stalled,
+    hangs.stalled,
     training.leak,
     memory.host_memory,
     memory.near_cap,

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from tuiwatch.analysis.jobs import RankProcess
 from tuiwatch.model.frame import Frame, Process
 from tuiwatch.model.job import Job
 
@@ -29,6 +30,11 @@ class Finding(NamedTuple):
     @property
     def advice(self) -> str:
         return f"{self.cure} {self.more_advice}".rstrip()
+
+
+def rank_finding(member: RankProcess, kind: str, severity: Severity, message: str, advice: str) -> Finding:
+    process, message = member.process, f"Rank {member.rank} on {member.node.target} {message}."
+    return Finding(kind, process.pid, tuple(process.gpu_indices), message, advice, "", severity, member.node.target)
 
 
 def hooked(frame: Frame) -> Iterator[tuple[Process, Job]]:

@@ -1,9 +1,8 @@
-"""These findings are about a training loop: a leak, needless gradients, a stall or a wait for data."""
+"""These findings are about a training loop: a leak, needless gradients or a wait for data."""
 
 from collections.abc import Iterator
 
-from tuiwatch.analysis.findings.finding import Finding, Severity, gpus_of, hooked
-from tuiwatch.analysis.jobs import alone, distributed_jobs, waiting_processes
+from tuiwatch.analysis.findings.finding import Finding, gpus_of, hooked
 from tuiwatch.analysis.oom.diagnosis import diagnose
 from tuiwatch.analysis.oom.shortage import latest_ooms, stop_the_leak, where
 from tuiwatch.analysis.step_time import data_share
@@ -57,35 +56,6 @@ def eval_with_grad(frame: Frame) -> Iterator[Finding]:
             message += f"; one call kept {size(seen.kept_bytes)}" if seen.kept_bytes else ""
             advice = "Evaluate under torch.no_grad() or torch.inference_mode()."
             yield Finding("eval-with-grad", process.pid, gpus_of(job, seen.device), f"{message}.", advice)
-
-
-def stalled(frame: Frame) -> Iterator[Finding]:
-    """Find jobs whose steps have stopped, where neither the job nor a rank that it waits for shows any work."""
-    stopped = [(process, job, job.stall) for process, job in hooked(frame) if job.stall and not job.ending]
-    jobs = distributed_jobs(alone(frame)) if stopped else []
-    waiting = waiting_processes(jobs)
-    unsure = {each.process.pid for job in jobs if job.lacks_rank_0 for each in job.members}
-    for process, job, stall in stopped:
-        if (frame.host.name, process.pid) in waiting:
-            continue
-        message = f"No step for {duration(job.time - stall.since)}"
-        message += "" if job.step is None else f" since step {job.step}"
-        message += f" (a step usually takes {duration(job.pace.step_s)})" if job.pace and job.pace.step_s else ""
-        code = inside = ""
-        if place := stall.place or stall.innermost:
-            message += f"; the main thread is at {where(place)}"
-            code = f" `{place.code}`" if place.code else ""
-        if stall.innermost and stall.innermost != place:
-            inside = f", inside {stall.innermost.function or 'a call'} ({where(stall.innermost)})"
-        waited_for = "the data loader, a lock or a file" if job.rank is None else "another rank, or the data loader"
-        advice: tuple[str, str, Severity] = f"Check what it waits for: {waited_for}.", "", "serious"
-        if stall.is_doubtful:
-            more = "Check whether that is work, or a loop that waits."
-            advice = "It still uses the CPU or moves data.", more, "warning"
-        elif process.pid in unsure and not process.is_unrelated_task:
-            advice = "Check whether rank 0 is still at work, on its host.", "", "warning"
-        found = Finding("stalled", process.pid, tuple(process.gpu_indices), f"{message}{code}{inside}.", *advice)
-        yield found._replace(message_without_code=f"{message}{inside}.")
 
 
 def data_starved(frame: Frame) -> Iterator[Finding]:

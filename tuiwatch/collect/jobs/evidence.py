@@ -8,8 +8,9 @@ from statistics import fmean
 from typing import NamedTuple
 
 from tuiwatch.collect.host.processes import ProcessFacts
+from tuiwatch.model.ending import Ending
 from tuiwatch.model.frame import Frame, Process
-from tuiwatch.model.job import Ending, Job
+from tuiwatch.model.job import Job
 from tuiwatch.system import cgroups
 
 _BUSY_SAMPLES = 10
@@ -161,7 +162,7 @@ class OomKills:
         return tuple(replace(each, job=judged[each.pid]) if each.pid in judged else each for each in processes)
 
     def _judged(self, ending: Ending, alive: _LivingJob) -> Ending:
-        if not (ending.killed or _LOST_WORKER in (ending.error or "")):
+        if not (ending.may_be_sigkill or _LOST_WORKER in (ending.error or "")):
             return ending
         # Slurm and Docker remove a cgroup along with its last process.
         for evidence, path in (("cgroup", alive.counter), ("machine", cgroups.VMSTAT)):

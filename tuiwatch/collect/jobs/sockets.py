@@ -10,12 +10,14 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tuiwatch.collect.jobs.container_sockets import Address, Route, own_routes, routes_toward
-from tuiwatch.model.job import Ending, Job
+from tuiwatch.model.ending import Ending
+from tuiwatch.model.job import Job
 from tuiwatch.system import paths, procfs
 from tuiwatch.system.procfs import ProcessState, state_of
 from tuiwatch.units import duration
 from tuiwatch.wire.codec import WireError
 from tuiwatch.wire.jobs import JobReader, Reply, read_last_state
+from tuiwatch.wire.last_moments import with_last_moments
 
 FIRST_MESSAGE_S = 2.0
 SILENCE_S = 10.0
@@ -231,22 +233,24 @@ def _last_state(pid: int, ended: _EndedJob, age_s: float) -> HookedJob | None:
         return HookedJob(job, None if job.ending else _TURNED_OFF, foreign=False)
     if job.ending is None:
         # If it outlived its hook, how it ended is unknown.
-        if age_s > _DYING_S or (ending := _ending_of_vanished(job)) is None:
+        if age_s > _DYING_S or (job := _after_vanishing(job)).ending is None:
             return None
-        job = ended.job = replace(job, ending=ending)
+        ended.job = job
     return HookedJob(job, None, foreign=False, gone=True)
 
 
-def _ending_of_vanished(job: Job) -> Ending | None:
-    """Return how a job ended that gave no ending, or None if that is unknown.
+def _after_vanishing(job: Job) -> Job:
+    """Return a job that gave no ending, with the one that it has left on disk. It has none if that is unknown.
 
     A job that terminates a helper says so in the helper's last state, which another user's viewer cannot read.
     """
-    if job.may_be_terminated and (path := paths.last_state_of(job.pid, job.start_ticks)):
+    is_killed = not job.is_helper
+    if path := paths.last_state_of(job.pid, job.start_ticks):
         with suppress(OSError, WireError):
-            killed = Ending(time.time(), killed=True) if job.is_killed_if_gone else None
-            return read_last_state(path).ending or killed
-    return None if job.is_helper else Ending(time.time(), killed=True)
+            job, is_killed = with_last_moments(job, path), job.is_killed_if_gone
+            job = replace(job, ending=read_last_state(path).ending)
+    ended_at = job.time if job.step_is_exact else time.time()
+    return replace(job, ending=Ending(ended_at, killed=True)) if is_killed and not job.ending else job
 
 
 class HookSockets:

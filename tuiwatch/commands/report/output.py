@@ -8,6 +8,7 @@ from tuiwatch.analysis.history import History
 from tuiwatch.analysis.jobs import Trouble, extremes, trouble
 from tuiwatch.analysis.oom.shortage import latest_ooms
 from tuiwatch.analysis.step_time import data_share, has_gpu_times
+from tuiwatch.commands.report.ending import ending_rows, hung_stacks, last_place, last_step, state_label
 from tuiwatch.commands.report.summary import Rank, Summary
 from tuiwatch.render.documents import (
     SCHEMA,
@@ -29,7 +30,7 @@ from tuiwatch.render.panes.ranks import slow_rank_rows
 from tuiwatch.render.panes.step_time import step_page, step_pane
 from tuiwatch.render.table import Column, table
 from tuiwatch.render.text import BLANK, IN_MIB, Row, clean, flow, labelled, plain_text, row, rule, wrap
-from tuiwatch.render.words import command_line, ending_words, known, known_phrases, phrase, short_command
+from tuiwatch.render.words import command_line, known, known_phrases, phrase, short_command
 from tuiwatch.units import UNKNOWN, date, duration, mib, plural, ranges, rate, size
 from tuiwatch.version import __version__
 
@@ -55,10 +56,16 @@ def report_text(summary: Summary, width: int = 80, ascii_only: bool = False, *, 
     rows = [*flow(title, width), *wrap(command_line(worst.frame.processes[0])[:4000], width, lead=("$ ", ""))]
     rows += _run(summary, width)
     rows += [BLANK, *_ranks(summary, width), BLANK, rule(name, width)] if many else []
-    rows += [*wrap(_how_it_ended(worst, summary.start is not None), width), *_blame(summary, width)]
-    rows += [*flow(_facts(worst), width), *hook_notes(worst.frame.processes[0], width), BLANK]
+    rows += ending_rows(summary, worst, width)
+    rows += [
+        *flow(_facts(worst), width),
+        *last_place(worst, width),
+        *hook_notes(worst.frame.processes[0], width),
+        BLANK,
+    ]
     waits = _unjudged_wait(summary, width)
     rows += (_findings(summary, summary.findings, width) if summary.findings or not waits else []) + waits
+    rows += hung_stacks(summary, width)
     return plain_text([*rows, BLANK, *_in_full(worst, width), *_fault(summary, width)], width, ascii_only)
 
 
@@ -71,7 +78,7 @@ def _after_oom(summary: Summary, name: str, width: int) -> list[Row]:
     with_oom = [rank.job for rank in summary.ranks if latest_ooms(rank.job)]
     shown = f"{name} is shown, as the worst of {count}. {len(with_oom)} of them ran out of memory."
     rows += wrap(shown, width) if count > 1 else []
-    rows += [*wrap(_how_it_ended(worst, summary.start is not None), width), *_blame(summary, width)]
+    rows += ending_rows(summary, worst, width)
     for event in sorted(latest_ooms(job).values(), key=lambda event: -event.time):
         rows += post_mortem(job, event, width, brief=True)
     told = {("oom", each.pid) for each in with_oom}
@@ -128,20 +135,11 @@ def _unjudged_wait(summary: Summary, width: int) -> list[Row]:
 def _findings(summary: Summary, found: list[Finding], width: int) -> list[Row]:
     if not found:
         return [row("No other findings." if summary.failed else "No findings.")]
+    # The stacks that follow show each rank's line.
+    stalls = [each for each in summary.hangs if each.kind == "stalled"]
+    found = [each for each in found if each not in stalls[1:]]
     rows, hidden = findings_pane(found[:_MOST_FINDINGS], width, len(summary.ranks) > 1), len(found) - _MOST_FINDINGS
     return [*rows, row(f"… and {hidden} more, which the JSON lists")] if hidden > 0 else rows
-
-
-def _blame(summary: Summary, width: int) -> list[Row]:
-    """Say how far the rank that is shown in full explains what became of the others."""
-    worst, *others = sorted(trouble(rank.job) for rank in summary.ranks)
-    if worst == Trouble.LOST_PEER and summary.worst_rank is not None:
-        return wrap("Its error says that it lost another rank, so look for the cause there.", width)
-    if worst == Trouble.KILLED and worst in others:
-        return wrap(f"{others.count(worst) + 1} ranks ended abruptly, and which went first is not known.", width)
-    if summary.failed and min(others, default=Trouble.NONE) != Trouble.NONE:
-        return wrap("That is the likeliest cause: when one rank dies, the others fail or are killed.", width)
-    return []
 
 
 def _run(summary: Summary, width: int) -> list[Row]:
@@ -175,41 +173,11 @@ def _run(summary: Summary, width: int) -> list[Row]:
 
 def _facts(rank: Rank) -> list[Row]:
     process, exact = rank.frame.processes[0], labelled("step", rank.job.step)
-    return [labelled("step", _step(rank)) if each == exact else each for each in job_facts(process)]
-
-
-def _step(rank: Rank) -> str:
-    """Return the last known step. A job that left no ending may have gone on after it."""
-    ending = rank.job.ending
-    is_bound = rank.state in ("killed", "unknown") or (ending and ending.dismissed)
-    return f"at least {rank.job.step}" if is_bound and rank.job.step is not None else known(rank.job.step)
+    return [labelled("step", last_step(rank)) if each == exact else each for each in job_facts(process)]
 
 
 def _percent(share: float | None) -> str:
     return UNKNOWN if share is None else f"{share:.0%}"
-
-
-def _how_it_ended(rank: Rank, recorded: bool) -> str:
-    job = rank.job
-    age = duration((job.ending.time if job.ending else job.time) - (rank.started or job.started))
-    age += " under the hook" if rank.hooked and rank.started is None else ""
-    if job.ending:
-        bound = "at least " * (not recorded and (job.ending.killed or job.ending.dismissed))
-        return f"After {bound}{age}, PID {job.pid} {ending_words(job.ending)}"
-    if job.hook_fault:
-        return f"After {age}, the hook of PID {job.pid} turned itself off ({job.hook_fault}); the rest is unknown."
-    if rank.state == "running":
-        return (
-            f"After {age}, PID {job.pid} {'was still running at the last sample' if recorded else 'is still running'}."
-        )
-    if recorded:
-        return f"After {age}, PID {job.pid} no longer appeared in the recording."
-    if not job.is_killed_if_gone:
-        return f"After at least {age}, helper PID {job.pid} fell silent. Its parent may have terminated it."
-    return (
-        f"Whether PID {job.pid} still runs is unknown: it is on another host. It has been silent since "
-        f"{date(job.time)}, after {age}. A running job saves its state every few minutes."
-    )
 
 
 def _fault(summary: Summary, width: int) -> list[Row]:
@@ -228,8 +196,8 @@ def _ranks(summary: Summary, width: int) -> list[Row]:
         Column("Rank", lambda rank: known(rank.job.rank)),
         Column("Host", lambda rank: clean(rank.job.host), left=True, most=24, spare=3),
         Column("PID", lambda rank: str(rank.job.pid), spare=2),
-        Column("State", lambda rank: rank.state, left=True),
-        Column("Step", _step, spare=1),
+        Column("State", state_label, left=True, most=20),
+        Column("Step", last_step, spare=1),
         Column("Peak", lambda rank: mib(rank.peak_allocated_bytes)),
         Column("OOMs", _oom_count),
         Column("Samples/s", lambda rank: rate(rank.samples_per_s), spare=4),

@@ -3,8 +3,9 @@
 import math
 import os
 import socket
+import time
 from dataclasses import replace
-from functools import cache
+from functools import lru_cache
 from typing import NamedTuple
 
 from tuiwatch.cli.console import say
@@ -12,7 +13,8 @@ from tuiwatch.commands.report.nccl import Collective, collectives_document, read
 from tuiwatch.commands.report.output import report_document
 from tuiwatch.commands.report.summary import Rank, Summary, summarise
 from tuiwatch.errors import UserError
-from tuiwatch.model.job import Ending, Job
+from tuiwatch.model.ending import Ending
+from tuiwatch.model.job import Job
 from tuiwatch.recording.last_states import is_last_state, oom_killer_has_struck
 from tuiwatch.recording.reader import open_recordings
 from tuiwatch.recording.writer import SUFFIX
@@ -24,6 +26,7 @@ from tuiwatch.wire.jobs import read_last_state
 
 # The kernel gives its boot time in whole seconds.
 _CLOCK_SLACK_S = 2
+_REBOOT_S = 900
 
 
 class Source(NamedTuple):
@@ -75,23 +78,24 @@ def rank_on_disk(job: Job) -> Rank:
         return Rank(job, job.state)
     if job.hook_fault or not here or not job.is_killed_if_gone:
         return Rank(job, "unknown")
-    same_boot = here and job.started >= (procfs.boot_time() or 0)
-    evidence = "since-start" if same_boot and oom_killer_has_struck(job) else None
-    return Rank(replace(job, ending=Ending(job.time, killed=True, oom_evidence=evidence)), "killed")
+    booted = procfs.boot_time() or 0
+    evidence = "since-start" if job.started >= booted and oom_killer_has_struck(job) else None
+    ending = Ending(job.time, killed=True, oom_evidence=evidence, before_reboot=0 < booted - job.time < _REBOOT_S)
+    return Rank(replace(job, ending=ending), "killed")
 
 
 def _alive(job: Job) -> bool:
     """Tell whether the job still runs. A process that began after the job last saved has only inherited its PID."""
     if job.start_ticks is not None:
-        return (job.pid, job.start_ticks) in _living()
+        return (job.pid, job.start_ticks) in _living(int(time.monotonic()))
     stat, booted = procfs.stat(job.pid), procfs.boot_time()
     if stat is None or stat.dead:
         return False
     return booted is None or booted + stat.start_ticks / procfs.TICKS_PER_S <= job.time + _CLOCK_SLACK_S
 
 
-@cache
-def _living() -> set[tuple[int, int]]:
+@lru_cache(maxsize=1)
+def _living(_second: int) -> set[tuple[int, int]]:
     """Return each process's start, with the PID that it knows itself by. In a container, that is not the one here."""
     living = set()
     for pid, stat in procfs.every_stat().items():

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
 from tuiwatch.analysis.findings import Finding, findings
+from tuiwatch.analysis.findings.hangs import hangs_at_the_end
 from tuiwatch.analysis.jobs import JobKey, Trouble, blame_order, extremes, job_key, trouble
 from tuiwatch.analysis.step_time import SlowRank, data_share, slow_rank
 from tuiwatch.model.frame import Frame, Host, OutsideCounters, Process
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 State = Literal["running", "ended", "failed", "killed", "unknown"]
 
 _MOST_FINDINGS_A_NODE = 100
+_TICK_S = 0.01
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,12 +59,12 @@ class Rank:
     def frame(self) -> Frame:
         """Return a frame of this rank alone, since PIDs repeat across hosts."""
         job = self.job
-        process = Process(job.pid, command=job.command, started=job.started, job=job, rank=job.rank)
+        process = Process(job.pid, command=job.command, started=job.started, job=job, rank=job.rank, group=job.group)
         process = process if self.hooked else replace(process, job=None, outside=OutsideCounters(job.devices))
         return Frame(job.time, Host(job.host), Driver(), processes=(process,))
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Summary:
     ranks: tuple[Rank, ...]
     metrics: Mapping[str, float] = field(default_factory=dict)
@@ -95,7 +98,7 @@ class Summary:
     def last_ranks(self) -> list[Rank]:
         """Return the ranks without those of an earlier try, which had ended before the last began."""
         last_start = max((rank.job.started for rank in self.ranks), default=0.0)
-        return [rank for rank in self.ranks if rank.job.time >= last_start]
+        return [rank for rank in self.ranks if rank.job.time >= last_start - _TICK_S]
 
     @property
     def samples_per_s(self) -> float | None:
@@ -151,7 +154,16 @@ class Summary:
 
     @property
     def worst(self) -> Rank:
-        return min(self.ranks, key=_blame_order)
+        """Return the rank to blame. In a job that hung, that is the one for which the others waited."""
+        worst, culprit = min(self.ranks, key=_blame_order), next(((each.host, each.pid) for each in self.hangs), None)
+        may_wait = trouble(worst.job) >= Trouble.HUNG
+        return next((rank for rank in self.ranks if may_wait and (rank.job.host, rank.job.pid) == culprit), worst)
+
+    @cached_property
+    def hangs(self) -> list[Finding]:
+        """Return the findings of the hang that the job is in, or was in as it ended."""
+        ranks = self.last_ranks if any(rank.job.stall for rank in self.ranks) and len(self.jobs) == 1 else []
+        return hangs_at_the_end((rank.job.host, rank.frame.processes[0]) for rank in ranks)
 
     @property
     def state(self) -> State:
@@ -168,16 +180,16 @@ class Summary:
         """Return the findings, with the worst rank's first."""
         ranks = sorted(self.ranks, key=_blame_order)
         if self.recorded_findings is not None:
-            return sorted(self.recorded_findings, key=lambda each: bool(ranks) and each.pid != ranks[0].job.pid)
+            told = {(each.kind, each.pid) for each in self.hangs}
+            rest = (each for each in self.recorded_findings if (each.kind, each.pid) not in told)
+            return self.hangs + sorted(rest, key=lambda each: bool(ranks) and each.pid != ranks[0].job.pid)
         # A last state shows only that the OOM killer struck in the cgroup, which the launcher's victims share.
         own = ((rank, each) for rank in ranks for each in findings(rank.frame))
         found = [each for rank, each in own if each.kind != "oom-killed" or rank is ranks[0]]
         if [trouble(rank.job) for rank in ranks[:2]] == [Trouble.KILLED] * 2:
             unsure = "One of the ranks may have been killed for lack of RAM."
             found = [each._replace(message=unsure) if each.kind == "oom-killed" else each for each in found]
-        peers = (rank for rank in self.last_ranks if rank.job.group and not rank.job.is_unrelated_task)
-        one_works = any(rank.state in ("running", "unknown") and not rank.job.stall for rank in peers)
-        return [each for each in found if each.kind != "stalled" or not one_works]
+        return self.hangs + [each for each in found if each.kind != "stalled"]
 
 
 def without_helpers(ranks: Sequence[Rank]) -> tuple[Rank, ...]:

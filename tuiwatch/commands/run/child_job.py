@@ -23,13 +23,17 @@ from tuiwatch.commands.run.launch import Launch, execute
 from tuiwatch.commands.run.side_processes import ALL_SIGNALS, JobSignals, Metric, OutputMetrics, raise_unhandled
 from tuiwatch.errors import UserError
 from tuiwatch.masking import mask_command
+from tuiwatch.model.ending import Ending
 from tuiwatch.model.frame import Frame, Process
-from tuiwatch.model.job import Ending
+from tuiwatch.model.job import Job
 from tuiwatch.model.recording import Header
 from tuiwatch.recording.last_states import read_last_states
 from tuiwatch.render.words import ending_words
 from tuiwatch.system import cgroups, paths, procfs, settings
+from tuiwatch.system.files import write_whole
 from tuiwatch.system.sampling import every
+from tuiwatch.wire.codec import WireError
+from tuiwatch.wire.jobs import message, read_last_state
 
 if TYPE_CHECKING:
     from tuiwatch.alerts.delivery import AlertSettings
@@ -61,7 +65,7 @@ class JobSampler(threading.Thread):
         self._exit_status: int | None = None
         self._ours: dict[int, bool] = {}
         self._peaks: dict[int, int] = {}
-        self.oom_killed: dict[int, Ending] = {}
+        self.oom_killed: dict[int, Job] = {}
         self._kill_counter = cgroups.oom_counter(os.getpid()) or cgroups.VMSTAT
         self._kill_counts = deque([cgroups.oom_kills(self._kill_counter)], _KILL_COUNTS_KEPT)
 
@@ -104,17 +108,15 @@ class JobSampler(threading.Thread):
         return replace(frame, processes=processes, metrics=self._output.values)
 
     def _with_true_ending(self, process: Process) -> Process:
-        """Withdraw the verdict of an OOM kill on our own child, if it did not die of the killer's SIGKILL."""
-        job = process.job
-        if process.pid != self._child or self._exit_status in (None, -signal.SIGKILL):
+        """Give our own child the ending that only its parent can know."""
+        job, status = process.job, self._exit_status
+        if process.pid != self._child or status is None or not (job and job.ending):
             return process
-        if not (job and job.ending and job.ending.killed):
-            return process
-        return replace(process, job=replace(job, ending=replace(job.ending, oom_killed=False, oom_evidence=None)))
+        return replace(process, job=replace(job, ending=job.ending.as_reaped(status)))
 
     def _note_oom_kills(self, frame: Frame) -> None:
-        endings = {each.pid: each.job.ending for each in frame.processes if each.job and each.job.ending}
-        self.oom_killed = {pid: ending for pid, ending in (self.oom_killed | endings).items() if ending.oom_killed}
+        jobs = self.oom_killed | {each.pid: each.job for each in frame.processes if each.job and each.job.ending}
+        self.oom_killed = {pid: job for pid, job in jobs.items() if job.ending and job.ending.oom_killed}
 
     def _is_ours(self, process: Process) -> bool:
         if process.job and self._launch and process.job.launch == self._launch:
@@ -164,7 +166,7 @@ def run_as_child(
         finally:
             os._exit(1)
 
-    signals = JobSignals(child)
+    signals, start_ticks = JobSignals(child), stat.start_ticks if (stat := procfs.stat(child)) else None
     output.start()
     os.close(opener)
     sampler = JobSampler(recorder, alerts, output, child, launch.environment.get(settings.LAUNCH), began)
@@ -172,8 +174,9 @@ def run_as_child(
     status = signals.pass_on_until_exit(output.resize)
     output.finish()
     sampler.finish(status)
-    for pid, ending in sampler.oom_killed.items():
-        say(f"tuiwatch: PID {pid} {ending_words(ending)}")
+    _save_ending(child, start_ticks, status, sampler.oom_killed.get(child))
+    for pid, job in sampler.oom_killed.items():
+        say(f"tuiwatch: PID {pid} {ending_words(job)}")
     for name, text in output.doubts.items():
         say(f"tuiwatch: --metric {name} took {text!r}, which is not a plain number, and left it out.")
     for name in (name for name, _ in metrics if name not in output.values and name not in output.doubts):
@@ -181,6 +184,16 @@ def run_as_child(
     if alerts:
         alerts.end(child, status, oom_kill=status == -signal.SIGKILL and sampler.saw_an_oom_kill())
     return _end_as(status)
+
+
+def _save_ending(pid: int, start_ticks: int | None, exit_code: int, oom_killed: Job | None) -> None:
+    """Add what only a parent can know to the job's last state: a SIGKILL, or an exit from native code."""
+    with suppress(OSError, WireError):
+        if path := paths.last_state_of(pid, start_ticks):
+            job = read_last_state(path)
+            ending = (oom_killed or job).ending or Ending(time.time(), killed=True)
+            if (reaped := ending.as_reaped(exit_code)) != job.ending and not job.hook_fault:
+                write_whole(path, message(replace(job, ending=reaped)), sync=False)
 
 
 def _alerts(alert_settings: "AlertSettings", command: tuple[str, ...]) -> "JobAlerts":

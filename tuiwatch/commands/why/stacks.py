@@ -18,10 +18,10 @@ from tuiwatch.cli.console import say
 from tuiwatch.cli.options import add_output, parse_count
 from tuiwatch.cli.output import emit, json_text, needs_ascii
 from tuiwatch.commands.why.asking import stacks_of_job
-from tuiwatch.commands.why.output import RankStacks, stacks_page
 from tuiwatch.errors import FAILED, UserError
 from tuiwatch.model.frame import Frame
 from tuiwatch.model.holders import ProcessStacks, SourceLine, ThreadStack
+from tuiwatch.render.panes.stacks import RankStacks, stacks_page
 from tuiwatch.render.text import plain_text
 from tuiwatch.system import procfs
 from tuiwatch.system.files import write_all

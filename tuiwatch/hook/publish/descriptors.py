@@ -10,12 +10,14 @@ import fcntl
 import os
 import resource
 import socket
+from typing import TypeVar
 
 # These calls keep the GIL, so the job cannot open a file between our check and our use. None of them can block.
 _LIBC = ctypes.PyDLL(None, use_errno=True)
 _Path = ctypes.c_char * 4096
 _SELECTS_LIMIT = 1024
 _ROOM = 64
+_Kind = TypeVar("_Kind", bound="Descriptor")
 
 
 class Descriptor:
@@ -41,6 +43,12 @@ class Descriptor:
         was_ours, number, self.number = self.is_ours, self.number, -1
         if was_ours:
             os.close(number)
+
+    def __enter__(self: _Kind) -> _Kind:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
 
 class Socket(Descriptor):
@@ -69,13 +77,13 @@ class _Borrowed(socket.socket):
         self.detach()
 
 
-def create(path: str) -> Descriptor:
-    """Create a file that only its owner can read. Opening one can block, so this lets go of the GIL."""
-    low = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+def create(path: str, *, is_new: bool = True) -> Descriptor:
+    """Create a file that only its owner can read, or open it again. That can block, so this lets go of the GIL."""
+    low = os.open(path, os.O_RDWR | (os.O_CREAT | os.O_EXCL if is_new else 0), 0o600)
     if (target := _target(low)) and os.fsencode(os.path.basename(path)) not in target:
         raise _error(errno.EBADF)
     file = Descriptor(low)
-    if low <= 2:  # The job may have printed to it meanwhile.
+    if low <= 2 and os.lseek(file.number, 0, os.SEEK_CUR):  # The job has printed to it meanwhile.
         os.ftruncate(file.number, os.lseek(file.number, 0, os.SEEK_SET))
     return file
 

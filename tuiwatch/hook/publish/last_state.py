@@ -8,15 +8,16 @@ import re
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
 from time import monotonic
 
+from tuiwatch.hook.endings.last_moments import LastMoments, clear_pages_of_dead_jobs
 from tuiwatch.hook.publish import descriptors, retention
 from tuiwatch.hook.threads import rest, start
 from tuiwatch.model.job import SAME_PEAK_RATIO, Job
 from tuiwatch.system import paths, settings
+from tuiwatch.wire import last_moments
 from tuiwatch.wire.jobs import message
 
 # Pruning looks at every file, so a few ranks do it for all.
@@ -24,10 +25,13 @@ _RANKS_TO_A_PRUNER = 256
 _YOUNG_S = 10.0
 _YOUNG_PERIOD_S, _PERIOD_S, _LONGEST_PERIOD_S = 1.0, 5.0, 120.0
 _RANKS_AT_FULL_RATE = 64
+_STUCK_S = 2.0
 
 
 class LastState:
-    def __init__(self) -> None:
+    def __init__(self, moments: LastMoments) -> None:
+        self._moments = moments
+        self._kept: Job | None = None
         self._directory = os.environ.get(settings.TRIAL) or paths.last_state_directory()
         self._stem = self._path = ""
         self._clock_origin: float | None = None
@@ -40,15 +44,12 @@ class LastState:
             own = _plain(f"{job.host}-{job.pid}-{job.started:.0f}-{job.start_ticks}")
             self._stem = os.path.join(self._directory, f"{_plain(job.launch) if job.launch else own}.{own}")
             self._path = self._stem + retention.suffix(job)
-        data = message(replace(job, stall=None) if job.ending else job)
+        data = message(job)
         draft = os.path.join(self._directory, f".tuiwatch-{os.urandom(6).hex()}.draft")
         try:
-            file = descriptors.create(draft)
-            try:
+            with descriptors.create(draft) as file:
                 while data:
                     data = data[rest(partial(os.write, file.fileno()), data) :]
-            finally:
-                file.close()
             self._date(draft)
             if job.may_be_terminated:
                 with suppress(OSError):  # It has outlived a termination, for which its parent renamed the file.
@@ -57,6 +58,12 @@ class LastState:
             if (path := self._stem + retention.suffix(job)) != self._path:
                 rest(partial(os.replace, self._path), path)
                 self._path = path
+            # Being terminated is the ordinary end of a helper, and of a trial.
+            is_over = job.ending or job.hook_fault or job.is_helper or os.environ.get(settings.TRIAL)
+            self._kept = None if is_over else job
+            if is_over or is_first:
+                self._moments.delete()
+            self.keep_moments()
         except OSError:
             with suppress(OSError):
                 os.unlink(draft)
@@ -66,7 +73,12 @@ class LastState:
                 # On its own thread, it cannot hold up the write of a short job's ending.
                 start(partial(self._prune, os.listdir(self._directory)))
 
+    def keep_moments(self) -> None:
+        if self._kept:
+            self._moments.keep(self._kept, self._stem + last_moments.SUFFIX)
+
     def _prune(self, names: list[str]) -> None:
+        clear_pages_of_dead_jobs()
         self._clock_origin = retention.prune(self._directory, names) - monotonic()
         with suppress(OSError):
             self._date(self._path)
@@ -116,13 +128,13 @@ def _facts(job: Job) -> object:
     devices = [(each.device, each.cap_bytes, each.ooms, each.retries > 0, each.growth is None) for each in job.devices]
     names = [stage.name for stage in job.stages]
     last_mark = next((event for event in reversed(job.events) if event.kind != "peak"), None)
-    stall = job.stall and job.stall.is_cpu_busy
+    stall = job.stall and (job.stall.is_cpu_busy, job.stall.collective, job.stall.worker is None)
     return devices, names, last_mark, job.models, job.notes, job.rank, job.is_helper, stall, job.eval_with_grad
 
 
 class StateSaver:
-    def __init__(self) -> None:
-        self._file = LastState()
+    def __init__(self, moments: LastMoments) -> None:
+        self._moments, self._file = moments, LastState(moments)
         self._waiting: Job | None = None
         self._requests: SimpleQueue[threading.Event] = SimpleQueue()
         self._started = self.has_final = False
@@ -144,6 +156,13 @@ class StateSaver:
             busy_s = monotonic() - since if (since := self._busy_since) else 0
             done.wait(max(0, wait_s - busy_s))
 
+    def tick(self) -> None:
+        """Have the last moments copied to the disk."""
+        since = self._busy_since
+        self._moments.tick(is_disk_stuck=since is not None and monotonic() - since > _STUCK_S)
+        if since is None and self._requests.empty():
+            self._requests.put(threading.Event())
+
     def _write(self, on_fault: Callable[[Exception], None]) -> None:
         while done := rest(self._requests.get, True):
             job, self._waiting = self._waiting, None
@@ -152,6 +171,8 @@ class StateSaver:
                 if job:
                     self._file.write(job)
                     self.problem = None
+                else:
+                    self._file.keep_moments()
             except OSError as error:
                 self.problem = f"The job's last state cannot be kept on disk: {error.strerror}."
             except Exception as error:

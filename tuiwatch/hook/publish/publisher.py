@@ -12,7 +12,8 @@ from tuiwatch.hook.publish.last_state import SaveSchedule, StateSaver
 from tuiwatch.hook.publish.server import Server
 from tuiwatch.hook.state import State
 from tuiwatch.hook.why.answers import Answers
-from tuiwatch.model.job import Ending, Job
+from tuiwatch.model.ending import Ending
+from tuiwatch.model.job import Job
 
 _TICK_S = 0.5
 _REPEATING_TICK_S = 0.95
@@ -28,7 +29,8 @@ _UNWATCHED_COUNT_S = 5.0
 class Publisher:
     def __init__(self, state: State, answers: Answers, on_fault: Callable[[Exception], None]) -> None:
         self._state, self._on_fault = state, on_fault
-        self._server, self._writer, self._schedule = Server(answers.begin), StateSaver(), SaveSchedule(monotonic())
+        self._server, self._writer = Server(answers.begin), StateSaver(state.moments)
+        self._schedule = SaveSchedule(monotonic())
         self._working = threading.RLock()
         self._stopped = self._paused = self._urgent = False
         self._last: Job | None = None
@@ -66,17 +68,23 @@ class Publisher:
         job = self._last or self._state.bare_job()
         self._save(replace(job, hook_fault=fault, hook_traceback=traceback), _BRIEF_WAIT_S)
 
-    def stop(self, ending: Ending) -> None:
+    def stop(self, ending: Ending, error: BaseException | None) -> None:
         self._stopped = True
-        job = self._state.job(may_wait=True)
+        job = self._state.ended(ending, error, may_wait=True)
         # A card on which no context could open is known only from its OOM.
         unopened = [each.oom.allocator for each in job.events if each.oom and not job.device(each.device)]
-        self._save(self._publish(replace(job, ending=ending, devices=(*job.devices, *unopened))), _EXIT_WAIT_S)
+        self._save(self._publish(replace(job, devices=(*job.devices, *unopened))), _EXIT_WAIT_S)
 
     def pause(self, ending: Ending) -> None:
         """Publish an ending that `resume` can take back."""
         self._paused = True
-        self._save(self._publish(replace(self._state.job(may_wait=False), ending=ending)), _EXIT_WAIT_S)
+        self._save(self._publish(self._state.ended(ending, None, may_wait=False)), _EXIT_WAIT_S)
+
+    def amend(self, ending: Ending) -> None:
+        """Replace a good ending that was saved before the process had learned of its failure."""
+        if (job := self._last) and job.ending and job.state == "ended" and ending.state != "ended":
+            self._writer.has_final = False
+            self._save(replace(job, ending=ending), _EXIT_WAIT_S)
 
     def resume(self) -> None:
         self._paused = self._writer.has_final = False
@@ -90,6 +98,7 @@ class Publisher:
     def leave_to_parent(self) -> None:
         self._stopped = True
         self._server.close(unlink=False)
+        self._state.moments.close()
 
     def _close(self) -> None:
         is_held = self._working.acquire(timeout=_BRIEF_WAIT_S)
@@ -126,6 +135,7 @@ class Publisher:
                     self._state.stages.look(may_wait=False)
                 if (ticked or greeted) and not self._paused:
                     self._tell(greeted)
+                    self._writer.tick()
             if greeted:
                 threads.rest(sleep, _GREETING_PAUSE_S)  # However fast viewers come, the job keeps the GIL.
 
@@ -138,6 +148,7 @@ class Publisher:
             return
         if (self._server.watched or now - self._counted_at > _UNWATCHED_COUNT_S) and state.count_if_resting():
             self._counted_at = now
+        state.look_for_stall()
         job = self._last = state.job(may_wait=False, note=self._writer.problem)
         self._server.publish(job, state.event_log.trail if greeted else ())
         if not self._stopped and (urgent or (looks and self._schedule.is_worth_writing(job, now))):

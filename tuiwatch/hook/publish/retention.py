@@ -16,9 +16,11 @@ from typing import Any
 
 from tuiwatch.hook.process_tree import start_ticks
 from tuiwatch.hook.threads import rest
-from tuiwatch.model.job import Ending, Job
+from tuiwatch.model.ending import Ending
+from tuiwatch.model.job import Job
 from tuiwatch.system import paths
 from tuiwatch.system.paths import LAST_STATE_SUFFIX
+from tuiwatch.wire import last_moments
 from tuiwatch.wire.codec import WireError
 from tuiwatch.wire.jobs import ending_line, read_last_state
 
@@ -30,6 +32,7 @@ _DAY_S = 86400
 # A running job writes every 2 minutes, which is all that can be known of one on another host.
 _MAY_RUN_S = 600
 GOOD_SUFFIX = ".ok" + LAST_STATE_SUFFIX
+_BESIDE = (".draft", last_moments.SUFFIX)
 _TO_END = (signal.SIGTERM, signal.SIGKILL)
 
 
@@ -50,13 +53,13 @@ def suffix(job: Job) -> str:
 def prune(directory: str, names: list[str]) -> float:
     """Delete what is too old, and then the oldest of what is too much. Return the date of the newest file."""
     launches: dict[str, _Launch] = {}
-    for name in (name for name in names if name.endswith((LAST_STATE_SUFFIX, ".draft"))):
+    for name in (name for name in names if name.endswith((LAST_STATE_SUFFIX, *_BESIDE))):
         with suppress(OSError):  # Another job prunes too.
             info = rest(os.lstat, os.path.join(directory, name))
             launch = launches.setdefault(name.partition(".")[0] or name, _Launch())
-            launch.has_failed |= not name.endswith((GOOD_SUFFIX, ".draft"))
+            launch.has_failed |= not name.endswith((GOOD_SUFFIX, *_BESIDE))
             launch.written_at = max(launch.written_at, info.st_mtime)
-            launch.size_bytes += max(info.st_size, _LEAST_FILE_BYTES)
+            launch.size_bytes += 0 if name.endswith(last_moments.SUFFIX) else max(info.st_size, _LEAST_FILE_BYTES)
             launch.names.append(name)
     newest = max((launch.written_at for launch in launches.values()), default=0.0)
     days = sorted({launch.written_at // _DAY_S for launch in launches.values()})
@@ -113,7 +116,7 @@ def _record_termination(victims: list[tuple[int, int | None]]) -> None:
     """Add an ending to each victim's last state, since it cannot. One that lives on replaces it at its next save."""
     for path in filter(None, (paths.last_state_of(*each) for each in victims)):
         with suppress(OSError, WireError):
-            if (job := read_last_state(path)).may_be_terminated and not job.ending:
+            if (job := read_last_state(path)).may_be_terminated and (not job.ending or job.ending.killed):
                 with open(path, "ab") as file:
                     file.write(ending_line(Ending(time(), dismissed=True)))
                 if not any(device.ooms for device in job.devices):

@@ -16,18 +16,20 @@ from typing import Any
 
 from tuiwatch.allocator_layout import CURRENT, PEAK
 from tuiwatch.hook.allocator.peaks import GpuPeaks
+from tuiwatch.hook.endings.last_moments import stage_bytes
 from tuiwatch.hook.models.counting import TensorCounter
 from tuiwatch.hook.models.registry import CalledModel
 from tuiwatch.hook.thread_state import StageRecord, TaskStages, current
 from tuiwatch.hook.tracking.stages import Stages
+from tuiwatch.wire.last_moments import ALLOCATED, MOST_GPUS, STAGE
 
 MODEL_CALLED, BACKWARD_BEGINS, BACKWARD_ENDS, STEP_BEGINS, STEP_ENDS = range(5)
 _MOVES = ((None, "forward"), ("forward", "backward"), ("backward", None), (None, "optimizer"), ("optimizer", None))
 
 _PEAK = itemgetter(PEAK)
 
-_Limit = tuple[memoryview, int, GpuPeaks]
-"""A limit holds a GPU's statistic of allocated bytes, the highest peak that changes no record, and its peaks."""
+_Limit = tuple[memoryview, int, GpuPeaks, int]
+"""These are a GPU's allocated bytes, the highest peak that changes no record, its peaks, and its word in the page."""
 
 
 class RepeatedSteps:
@@ -50,7 +52,8 @@ class RepeatedSteps:
         allocator = stages.allocator
         self._stages, self._valid = stages, allocator.shortcut.valid
         self._around = [stages.records[name] for name in {name for _, name in task.own}]
-        self._moves: list[tuple[str | None, str | None, StageRecord | None, list[_Limit]]] = []
+        self._moves: list[tuple[str | None, str | None, StageRecord | None, list[_Limit], bytes]] = []
+        self._page, self._words = stages.moments.page, stages.moments.words
         self._unused = [words for index, words in allocator.words if index not in allocator.gpus]
         self.has_stepped = False
         for before, after in _MOVES:
@@ -58,8 +61,15 @@ class RepeatedSteps:
             limits = []
             for index, gpu in allocator.gpus.items():
                 known = [each.peaks.get(index, (0,))[0] for each in filter(None, [record, *self._around])]
-                limits.append((allocator.words[index][1], min([gpu.hidden_bytes, *known]), gpu))
-            self._moves.append((before, after, record, limits))
+                limits.append(
+                    (
+                        allocator.words[index][1],
+                        min([gpu.hidden_bytes, *known]),
+                        gpu,
+                        ALLOCATED + min(index, MOST_GPUS - 1),
+                    )
+                )
+            self._moves.append((before, after, record, limits, stage_bytes(task.own[-1][1] if task.own else after)))
 
     def repeats(self, event: int, subject: Any = None, args: Any = (), kwargs: Any = None) -> TaskStages | None:
         """Handle an event on the task's thread and return the task, or return None to leave it to `Detector`.
@@ -68,7 +78,7 @@ class RepeatedSteps:
         loop, and so no switch of threads.
         """
         task, stages, valid = self._task, self._stages, self._valid
-        before, after, record, limits = self._moves[event]
+        before, after, record, limits, stage = self._moves[event]
         thread = task.thread
         if task.detected != before or thread.in_call or not thread.sets_gradients:
             return None
@@ -83,10 +93,10 @@ class RepeatedSteps:
             return None
         if self._unused and any(map(_PEAK, self._unused)):
             return None
-        for words, limit, gpu in limits:
+        for words, limit, gpu, word in limits:
             if self not in valid or (peak := words[PEAK]) > limit:
                 return None
-            words[PEAK] = gpu.high_bytes = gpu.peak_at_cut_bytes = words[CURRENT]
+            words[PEAK] = gpu.high_bytes = gpu.peak_at_cut_bytes = self._words[word] = words[CURRENT]
             if peak > gpu.unseen_peak_bytes:
                 gpu.unseen_peak_bytes = peak
         now = monotonic()
@@ -97,6 +107,7 @@ class RepeatedSteps:
             record.count += 1
             record.seconds += seconds
         stages.since = task.active_at = now
+        self._page[STAGE] = stage
         stages.open = (task,) if after or self._around else ()
         task.detected, task.counted, task.stepping = after, False, event == STEP_BEGINS
         task.first, task.calls = self._called if event <= BACKWARD_BEGINS else None, 1

@@ -4,17 +4,20 @@ A device has one peak. While stages of several threads or tasks are open on it, 
 between the least that the device held meanwhile and that peak.
 """
 
+import sys
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from time import monotonic, time
 
 from tuiwatch.hook.allocator.peaks import AllocatorPeaks, PeakSpan
+from tuiwatch.hook.endings.last_moments import LastMoments, stage_bytes
 from tuiwatch.hook.models.registry import elements
 from tuiwatch.hook.thread_state import StageRecord, TaskStages
 from tuiwatch.hook.tracking.steps import StepCounter
 from tuiwatch.model.holders import TensorShape
 from tuiwatch.model.job import SAME_PEAK_RATIO, Allocator, Event, Reading, Stage
+from tuiwatch.wire.last_moments import ALLOCATED, MOST_GPUS, PEAK, STAGE
 
 _MOST_OF_A_KIND = 50
 _TRAIL_S = 160
@@ -82,8 +85,12 @@ class EventLog:
 
 
 class Stages:
-    def __init__(self, allocator: AllocatorPeaks, event_log: EventLog, progress: StepCounter) -> None:
-        self.allocator, self._event_log, self._progress = allocator, event_log, progress
+    def __init__(
+        self, allocator: AllocatorPeaks, event_log: EventLog, progress: StepCounter, moments: LastMoments
+    ) -> None:
+        self.allocator, self._event_log, self._progress, self.moments = allocator, event_log, progress, moments
+        self.left_by_error: tuple[int, int, str | None] = 0, 0, None
+        """This is the id of the last error that has left a user's stage, its step, and the stage in which it arose."""
         self.records: dict[str, StageRecord] = {}
         self.models: dict[str, bool] = {}
         """This tells whether each evaluated model stands alone, which a decoder after its encoder does not."""
@@ -136,6 +143,7 @@ class Stages:
                 self.since = task.active_at = now
                 self._last_spans, self._least_held = spans, None
                 task.detected, self.open = detected, (task,) if detected else ()
+                self.moments.page[STAGE] = stage_bytes(detected)
             task.counted, task.began = resumed, time()
             return spans
 
@@ -153,6 +161,7 @@ class Stages:
                 self.split(task)
             task.part, task.part_is_shown = name, self.is_shown(name)
             task.parts.setdefault(name, StageRecord()).count += 1
+            self.moments.page[STAGE] = stage_bytes(self.current)
 
     def is_shown(self, name: str) -> bool:
         """Tell whether a row is listed. The models get rows only if several of them stand alone."""
@@ -177,6 +186,7 @@ class Stages:
             task.parts = generation
             if not self.open:
                 self._place(task)
+            self.moments.page[STAGE] = stage_bytes(self.current)
 
     def enter(self, task: TaskStages, token: object, name: str, detected: str | None, *, counts: bool) -> None:
         with self.allocator.lock:
@@ -189,6 +199,8 @@ class Stages:
     def leave(self, task: TaskStages, token: object, detected: str | None) -> None:
         """End a user's stage. A generator's need not end in order, nor on the thread on which it began."""
         with self.allocator.lock:
+            if (error := id(sys.exc_info()[1]), self._progress.step) != self.left_by_error[:2]:
+                self.left_by_error = error, self._progress.step, task.stage
             for owner in (task, *self.open):
                 for place in reversed(range(len(owner.own))):
                     if owner.own[place][0] is token:
@@ -251,6 +263,7 @@ class Stages:
     def _place(self, task: TaskStages) -> None:
         others = [each for each in self.open if each is not task]
         self.open = (*others, task) if task.own or task.detected else tuple(others)
+        self.moments.page[STAGE] = stage_bytes(self.current)
 
     def _commit(self, records: dict[str, StageRecord], task: TaskStages) -> None:
         if task.detected and not _has_user_stage(task, task.detected):
@@ -317,7 +330,10 @@ class Stages:
     def _note_peaks(self, spans: list[PeakSpan], now: float) -> None:
         recent = self._recent[-1]
         for index, least, _, allocated in spans:
+            if index < MOST_GPUS:
+                self.moments.words[ALLOCATED + index] = allocated
             if least > self._event_log.highest.get(index, 0):
+                self.moments.note_memory(PEAK, index, least)
                 self._event_log.peak(index, least, self._progress.step, self.current, self._inputs())
             # A stretch that has lasted long may have had its peak long ago.
             high = least if now - self.since < 2 else allocated

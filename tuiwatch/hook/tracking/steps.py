@@ -1,20 +1,22 @@
 """This module counts the job's steps, measures their pace, and tells when they have stalled."""
 
 import sys
-import threading
 from time import monotonic, time
 from typing import NamedTuple
 
 from tuiwatch.hook import process_tree
-from tuiwatch.hook.call_stack import innermost_line, users_line
-from tuiwatch.model.job import LONGEST_WORK_S, Pace, Stall
+from tuiwatch.hook.endings.last_moments import LastMoments
+from tuiwatch.model.ending import LONGEST_WORK_S, Stall
+from tuiwatch.model.job import START_UP_STEPS, Pace
+from tuiwatch.wire.last_moments import STEP
 
 STALL_S = 30.0
-_STEPS_TO_KNOW_THE_PACE = 3
 _LONGEST_WARM_UP = 64
 _LOOKS_IN_A_STALL = 6
 # A job that only waits stays below these, though it polls and logs.
 _BUSY_CORES, _BUSY_BYTES_PER_S = 0.1, 64 << 10
+_SLOWEST_DOWNLOAD_BYTES_PER_S = 2 << 10
+_LOADING_BYTES = 4 << 20
 
 
 class _StepTotals(NamedTuple):
@@ -31,8 +33,8 @@ class _WorkSample(NamedTuple):
 
 
 class StepCounter:
-    def __init__(self) -> None:
-        self.step = 0
+    def __init__(self, moments: LastMoments) -> None:
+        self.step, self._moments = 0, moments.words
         self.counted_by_user = False
         self._first_step_time: float | None = None
         self._last: tuple[int, float, float, float] = (0, 0.0, 0, 0)
@@ -72,7 +74,7 @@ class StepCounter:
 
     def advance(self, now: float, samples: float = 0, tokens: float = 0) -> None:
         # With no call in these lines, no other thread's step can come between them.
-        self.step += 1
+        self.step = self._moments[STEP] = self.step + 1
         _, _, samples_before, tokens_before = self._last
         self._last = last = self.step, now, samples_before + samples, tokens_before + tokens
         if now - self._active_at > self._longest_pause_s and self.step > 1:
@@ -96,18 +98,18 @@ class StepCounter:
         return Pace(self._first_step_time, step_s, samples_per_s, tokens_per_s)
 
     def stall(self, ever_allocated_bytes: int) -> Stall | None:
-        """Return the stall, if any. A pause that the job has come back from, as for a checkpoint, is then ordinary."""
+        """Return a long pause with no sign of work. One that the job has come back from is ordinary from then on."""
         now, pace = monotonic(), self.pace()
-        interactive = "ipykernel" in sys.modules or hasattr(sys, "ps1")
-        if self.step < _STEPS_TO_KNOW_THE_PACE or interactive or not pace:
+        if "ipykernel" in sys.modules or hasattr(sys, "ps1"):
             return None
-        idle_s, limit_s = now - self._active_at, max(STALL_S, 10 * (pace.step_s or 0), 2 * self._longest_pause_s)
+        step_s = (pace and pace.step_s) or 0
+        idle_s, limit_s = now - self._active_at, max(STALL_S, 10 * step_s, 2 * self._longest_pause_s)
         if idle_s < limit_s - STALL_S + STALL_S / _LOOKS_IN_A_STALL:
             return None
         if not self._look_for_work(now, ever_allocated_bytes) or idle_s < limit_s or now - self._worked_at < STALL_S:
             return None
-        thread, is_cpu_busy = threading.main_thread().ident, now - self._computed_at < STALL_S
-        return Stall(float(round(time() - idle_s)), users_line(thread), innermost_line(thread), is_cpu_busy)
+        since = self._active_at if self.step >= START_UP_STEPS else max(self._active_at, self._worked_at)
+        return Stall(float(round(time() - (now - since))), is_cpu_busy=now - self._computed_at < STALL_S)
 
     def _look_for_work(self, now: float, ever_allocated_bytes: int) -> bool:
         """Note when the job last made a tensor, moved data or computed. Return whether there is anything to go by."""
@@ -116,9 +118,12 @@ class StepCounter:
             self._work, self._has_compared = _WorkSample(now, ever_allocated_bytes, process_tree.usage()), False
         elif (seconds := now - before.time) >= STALL_S / _LOOKS_IN_A_STALL:
             self._work, self._has_compared = _WorkSample(now, ever_allocated_bytes, usage := process_tree.usage()), True
-            moves_data = usage.io_bytes - before.usage.io_bytes > _BUSY_BYTES_PER_S * seconds
+            is_starting = self.step < START_UP_STEPS
+            least_bytes = seconds * (_SLOWEST_DOWNLOAD_BYTES_PER_S if is_starting else _BUSY_BYTES_PER_S)
+            moves_data = usage.io_bytes - before.usage.io_bytes > least_bytes
+            moves_data |= is_starting and usage.ram_bytes - before.usage.ram_bytes > _LOADING_BYTES
             # A thread that logs metrics can move data for ever, beside a main thread that hangs.
-            is_saving = moves_data and now - self._active_at < LONGEST_WORK_S
+            is_saving = moves_data and (is_starting or now - self._active_at < LONGEST_WORK_S)
             if is_saving or ever_allocated_bytes != before.ever_allocated_bytes:
                 self._worked_at = now
             if moves_data or usage.cpu_s - before.usage.cpu_s > _BUSY_CORES * seconds:

@@ -1,42 +1,23 @@
 """This module answers viewers' requests for stacks and for traces, and finds the lines that an OOM lists."""
 
 import os
-import sys
-import threading
 from contextlib import suppress
 from dataclasses import replace
 from time import monotonic, sleep
 from typing import Any
 
 from tuiwatch.allocation_lines import Allocation, Stack, by_line, folded, live_blocks, python_stack
-from tuiwatch.hook import call_stack, threads
+from tuiwatch.hook import threads
 from tuiwatch.hook.allocator.history import MemoryHistory, Unavailable
-from tuiwatch.hook.call_stack import error_text
-from tuiwatch.hook.models.modules import attributes
+from tuiwatch.hook.call_stack import Sources, error_text, thread_stacks
 from tuiwatch.hook.state import State
-from tuiwatch.hook.why.tracing import Sources, Tracing
+from tuiwatch.hook.tracking.loader_workers import workers_at_work
+from tuiwatch.hook.why.tracing import Tracing
 from tuiwatch.model.holders import AllocationLine, ProcessStacks, ThreadStack
 from tuiwatch.wire.jobs import HookRequest, Reply, reply_line
 
-_MOST_THREADS, _MOST_FRAMES = 64, 200
 _BRIEF_S, _EXIT_WAIT_S = 0.1, 2.0
 _OOM_LINES = 8
-
-
-def thread_stacks(sources: Sources) -> tuple[ThreadStack, ...]:
-    """Return where each of the job's threads is, with the main thread first."""
-    names = {each.ident: attributes(each).get("_name") for each in threading.enumerate()}
-    main, own = threading.main_thread().ident, threading.get_ident()
-    idents = sorted(list(threads.without_collection(sys._current_frames))[2], key=lambda ident: ident != main)
-    found = []
-    for ident in idents[:_MOST_THREADS]:
-        lines = call_stack.stack(ident) if ident != own else []
-        if lines and not call_stack.is_ours(lines[-1]):
-            shown = [each for each in lines if not call_stack.is_ours(each)][:_MOST_FRAMES]
-            frames = tuple(sources.line(each.code.co_filename, each.number, each.code.co_name) for each in shown)
-            name = names.get(ident)
-            found.append(ThreadStack(name[:100] if type(name) is str else "", frames))
-    return tuple(found)
 
 
 class Answers:
@@ -49,7 +30,9 @@ class Answers:
     def begin(self, request: HookRequest) -> Tracing | bytes:
         """Return the whole reply to a request, or the trace that will give it. The publisher thread calls this."""
         if request.ask == "stacks":
-            return reply_line(Reply(stacks=(ProcessStacks(os.getpid(), thread_stacks(Sources(self._state.started))),)))
+            main, *others = thread_stacks(sources := Sources(self._state.started)) or [ThreadStack("", ())]
+            workers = (ThreadStack(each.title, each.frames) for each in workers_at_work(sources))
+            return reply_line(Reply(stacks=(ProcessStacks(os.getpid(), (main, *workers, *others)),)))
         if self._is_closed or (self._tracing and not self._tracing.is_over):
             return reply_line(Reply(refusal="it is already being traced for another viewer", is_busy=True))
         idle_level = "state" if self._keeps_lines else None

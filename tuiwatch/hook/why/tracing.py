@@ -3,22 +3,18 @@
 It adds the text of the job's lines, which only the job can read: it may be in a container, or in a notebook.
 """
 
-import linecache
-import os
 import pickle
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, islice
 from operator import methodcaller
 from time import monotonic, sleep, time
 from typing import Any
 
-from tuiwatch.allocation_lines import is_above_torch
 from tuiwatch.hook import call_stack, threads
 from tuiwatch.hook.allocator.history import MOST_EVENTS, MemoryHistory, Unavailable
-from tuiwatch.hook.call_stack import cell_or_file
+from tuiwatch.hook.call_stack import Sources, cell_or_file
 from tuiwatch.hook.state import State
 from tuiwatch.hook.why.search import VariableSearch, holders_with_growth
 from tuiwatch.model.holders import Cost, Holders, Mark, SourceLine, Trace
@@ -34,33 +30,15 @@ _MOST_HOLDERS, _MOST_MARKS, _MOST_CALLS = 100, 20_000, 50
 _LARGEST_SNAPSHOT_BYTES = 1 << 30
 
 
-class Sources:
-    def __init__(self, started: float) -> None:
-        self._started = started
-        self.edited: set[str] = set()
-
-    def text(self, file: str, line: int) -> str:
-        """Return a line's text, or nothing if the file has been edited since the job began, as lines may have moved."""
-        if not is_above_torch(file):
-            return ""
-        with suppress(OSError, ValueError):
-            if file not in linecache.cache and os.stat(file).st_mtime > self._started:
-                self.edited.add(file)
-                return ""
-        return linecache.getline(file, line).strip()[:200]
-
-    def line(self, file: str, line: int, function: str) -> SourceLine:
-        return SourceLine(cell_or_file(file), line, function, self.text(file, line))
-
-    def of(self, snapshot: Mapping[str, Any], more: Iterable[tuple[str, int]]) -> tuple[SourceLine, ...]:
-        # A frame is one object wherever it occurs, so C alone can find the distinct ones.
-        blocks = (segment["blocks"] for segment in snapshot["segments"])
-        stacks = list(map(methodcaller("get", "frames", ()), chain(*snapshot["device_traces"], *blocks)))
-        frames = list(chain.from_iterable(dict(zip(map(id, stacks), stacks, strict=True)).values()))
-        distinct = dict(zip(map(id, frames), frames, strict=True)).values()
-        places = {*more, *((frame["filename"], frame["line"]) for frame in distinct)}
-        found = (SourceLine(file, line, code=text) for file, line in places if (text := self.text(file, line)))
-        return tuple(islice(found, _MOST_LINES))
+def _lines_of(sources: Sources, snapshot: Mapping[str, Any], more: Iterable[tuple[str, int]]) -> tuple[SourceLine, ...]:
+    # A frame is one object wherever it occurs, so C alone can find the distinct ones.
+    blocks = (segment["blocks"] for segment in snapshot["segments"])
+    stacks = list(map(methodcaller("get", "frames", ()), chain(*snapshot["device_traces"], *blocks)))
+    frames = list(chain.from_iterable(dict(zip(map(id, stacks), stacks, strict=True)).values()))
+    distinct = dict(zip(map(id, frames), frames, strict=True)).values()
+    places = {*more, *((frame["filename"], frame["line"]) for frame in distinct)}
+    found = (SourceLine(file, line, code=text) for file, line in places if (text := sources.text(file, line)))
+    return tuple(islice(found, _MOST_LINES))
 
 
 class Cancelled(Exception):
@@ -306,7 +284,9 @@ class Tracing:
         self._stop()
         began, sources = monotonic(), Sources(self._state.started)
         texts = (
-            sources.of(snapshot, ((each.file, each.line) for call in self._calls for each in call)) if snapshot else ()
+            _lines_of(sources, snapshot, ((each.file, each.line) for call in self._calls for each in call))
+            if snapshot
+            else ()
         )
         pickled = pickle.dumps({key: snapshot[key] for key in ("segments", "device_traces")}, 4) if snapshot else b""
         if len(pickled) > _LARGEST_SNAPSHOT_BYTES:

@@ -214,8 +214,8 @@ def process_facts(process: Process, now: float, width: int) -> list[Row]:
     if not process.command:
         command = [] if process.foreign else wrap("Its command cannot be read from here.", width, "dim")
     if job and (ending := job.ending):
-        style = "red" if ending.killed or ending.error else "dim"
-        command += wrap(f"At {clock(ending.time)} it {ending_words(ending)}", width, style)
+        style = "dim" if ending.state == "ended" else "red"
+        command += wrap(f"At {clock(ending.time)} it {ending_words(job)}", width, style)
     doubts = wrap(_FOREIGN, width, "dim", ("* ", "dim")) if process.foreign else []
     doubts += wrap(_GUESSED, width, "dim", ("~ ", "dim")) if process.guessed else []
     if process.outside and process.outside.error:

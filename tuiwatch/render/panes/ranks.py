@@ -83,7 +83,8 @@ def _trouble(member: RankProcess, is_waiting: bool) -> str | None:
         return "no link"
     if job and job.ending:
         return job.state
-    return "no data" if member.process.hook_error else "stalled" if job and job.stall and not is_waiting else None
+    is_stalled = job and job.stall and not job.stall.may_be_idle
+    return "no data" if member.process.hook_error else "stalled" if is_stalled and not is_waiting else None
 
 
 def _cell(

@@ -10,11 +10,12 @@ from tuiwatch.commands.monitor.screens.details import ProcessScreen
 from tuiwatch.commands.monitor.screens.overviews import ClusterScreen
 from tuiwatch.commands.monitor.screens.page import PageScreen, bindings
 from tuiwatch.commands.monitor.state import Cancel, ClusterState, HostState
-from tuiwatch.commands.why.output import LineKey, RankStacks, WhyBlock, stacks_page, why_blocks, why_pane, why_text
+from tuiwatch.commands.why.output import LineKey, WhyBlock, why_blocks, why_pane, why_text
 from tuiwatch.model.frame import Process
 from tuiwatch.model.holders import ProcessStacks
 from tuiwatch.render.layout import Page
 from tuiwatch.render.panes.process_page import unhooked_page
+from tuiwatch.render.panes.stacks import RankStacks, stacks_page
 from tuiwatch.render.text import BLANK, Row, plain_text, row, rule, wrap
 from tuiwatch.wire.jobs import Reply
 

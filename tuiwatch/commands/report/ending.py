@@ -1,0 +1,103 @@
+"""This module tells how a job ended and where it was then, or where each of its ranks hung."""
+
+from tuiwatch.allocation_lines import is_plumbing, is_users_file
+from tuiwatch.analysis.findings.hangs import stage_words
+from tuiwatch.analysis.jobs import Trouble, trouble
+from tuiwatch.commands.report.summary import Rank, Summary
+from tuiwatch.model.holders import ProcessStacks, ThreadStack
+from tuiwatch.render.panes.holders import with_code
+from tuiwatch.render.panes.stacks import RankStacks, stacks_page
+from tuiwatch.render.text import BLANK, Row, clean, row, rule, wrap
+from tuiwatch.render.words import ending_label, ending_words, known
+from tuiwatch.units import date, duration, size
+
+_MOST_FRAMES = 16
+
+
+def ending_rows(summary: Summary, worst: Rank, width: int) -> list[Row]:
+    blame = _blame(summary)
+    return [*wrap(_how_it_ended(worst, summary.start is not None), width), *(wrap(blame, width) if blame else [])]
+
+
+def state_label(rank: Rank) -> str:
+    return ending_label(rank.job) if rank.job.ending else rank.state
+
+
+def last_step(rank: Rank) -> str:
+    """Return the last known step. A job that left no ending may have gone on after it."""
+    job = rank.job
+    is_cut_off = rank.state in ("killed", "unknown") or (job.ending and job.ending.dismissed)
+    return f"at least {job.step}" if is_cut_off and not job.step_is_exact and job.step is not None else known(job.step)
+
+
+def last_place(rank: Rank, width: int) -> list[Row]:
+    """Show the step, the stage, the memory and the traceback with which a job came to a bad end."""
+    job, ending = rank.job, rank.job.ending
+    if not ending or (ending.state == "ended" and not ending.traceback):
+        return []
+    held = ", ".join(f"{size(each.allocated_bytes)} allocated on {clean(each.device)}" for each in job.devices[:8])
+    text = f"It was {'last seen ' * (not job.step_is_exact)}at step {known(job.step)}, {stage_words(job)}"
+    rows = [BLANK, rule("Where it ended", width), *wrap(f"{text}, with {held}." if held else f"{text}.", width)]
+    frames = [each for each in ending.traceback[:-1] if not is_plumbing(each.file)] + [*ending.traceback[-1:]]
+    if job.last_stall and job.last_stall.threads:
+        return rows
+    hidden = len(frames) - _MOST_FRAMES
+    for number, frame in enumerate(frames):
+        if hidden <= 0 or not 0 <= number - _MOST_FRAMES // 2 < hidden:
+            rows += with_code(row("  "), frame, "bold" if is_users_file(frame.file) else "", width)
+        elif number == _MOST_FRAMES // 2:
+            rows.append(row((f"  … and {hidden} more, which the JSON lists", "dim")))
+    return rows
+
+
+def hung_stacks(summary: Summary, width: int) -> list[Row]:
+    members = []
+    for job in (rank.job for rank in summary.last_ranks if summary.hangs):
+        if (stall := job.stall) and stall.threads:
+            main, *others = stall.threads
+            worker = [ThreadStack(stall.worker.title, stall.worker.frames)] if stall.worker else []
+            members.append(RankStacks(job.rank, ProcessStacks(job.pid, (main, *worker, *others))))
+    return (
+        [BLANK, row("Where it hung, with the innermost line first:"), *stacks_page(members, width)] if members else []
+    )
+
+
+def _blame(summary: Summary) -> str | None:
+    """Say how far the rank that is shown in full explains what became of the others."""
+    shown = summary.worst
+    worst, others = trouble(shown.job), [trouble(rank.job) for rank in summary.ranks if rank is not shown]
+    if summary.hangs and worst >= Trouble.HUNG:
+        return None
+    if worst in (Trouble.LOST_PEER, Trouble.WAITED) and summary.worst_rank is not None:
+        what = "It waited in vain for" if worst == Trouble.WAITED else "Its error says that it lost"
+        return f"{what} another rank, so look for the cause there."
+    if worst == Trouble.KILLED and worst in others:
+        return f"{others.count(worst) + 1} ranks ended abruptly, and which went first is not known."
+    if worst == Trouble.TERMINATED and (worst in others or Trouble.WAITED in others):
+        return "No rank failed before it." if worst in others else None
+    if summary.failed and min(others, default=Trouble.NONE) != Trouble.NONE:
+        return "That is the likeliest cause: when one rank dies, the others fail or are killed."
+    return None
+
+
+def _how_it_ended(rank: Rank, recorded: bool) -> str:
+    job = rank.job
+    age = duration((job.ending.time if job.ending else job.time) - (rank.started or job.started))
+    age += " under the hook" if rank.hooked and rank.started is None else ""
+    if job.ending:
+        bound = "at least " * (not (recorded or job.step_is_exact) and (job.ending.killed or job.ending.dismissed))
+        return f"After {bound}{age}, PID {job.pid} {ending_words(job)}"
+    if job.hook_fault:
+        return f"After {age}, the hook of PID {job.pid} turned itself off ({job.hook_fault}); the rest is unknown."
+    if rank.state == "running":
+        return (
+            f"After {age}, PID {job.pid} {'was still running at the last sample' if recorded else 'is still running'}."
+        )
+    if recorded:
+        return f"After {age}, PID {job.pid} no longer appeared in the recording."
+    if not job.is_killed_if_gone:
+        return f"After at least {age}, helper PID {job.pid} fell silent. Its parent may have terminated it."
+    return (
+        f"Whether PID {job.pid} still runs is unknown: it is on another host. It has been silent since "
+        f"{date(job.time)}, after {age}. A running job is heard from every few minutes."
+    )

@@ -1,0 +1,1 @@
+"""This package notes how the job ends: by an error, an exit or a signal."""
