@@ -166,17 +166,17 @@ class stage:
         self.name = name
 
     def __enter__(self) -> None:
-        if not _compiling():
+        if not is_compiling():
             runtime.between_graphs(_enter, self)
 
     def __exit__(self, *_: object) -> None:
-        if not _compiling():
+        if not is_compiling():
             runtime.between_graphs(_leave, self)
 
     def __call__(self, function: F) -> F:
         if isinstance(function, staticmethod | classmethod):
             return type(function)(self(function.__func__))
-        return cast(F, staged(function, lambda: _Run(self.name), _compiling))
+        return cast(F, staged(function, lambda: _Run(self.name), is_compiling))
 
 
 class _Run(stage):
@@ -187,13 +187,13 @@ class _Run(stage):
 
 def step(samples: float | None = None, tokens: float | None = None) -> None:
     """Count a step, in place of the optimizer's. `samples` and `tokens` give the job's throughput."""
-    if not _compiling():
+    if not is_compiling():
         runtime.between_graphs(_step, samples, tokens)
 
 
 def mark(text: str) -> None:
     """Put a note on the job's time line."""
-    if not _compiling():
+    if not is_compiling():
         runtime.between_graphs(_mark, text)
 
 
@@ -241,7 +241,7 @@ def metrics() -> Metrics:
 
     Stage peaks and times need the hook, which this does not start. In compiled code the result is empty.
     """
-    return {} if _compiling() else cast(Metrics, runtime.between_graphs(_metrics))
+    return {} if is_compiling() else cast(Metrics, runtime.between_graphs(_metrics))
 
 
 def refresh(*, waits_for_variables: bool = False) -> None:
@@ -260,11 +260,11 @@ def _torch() -> Any:
         return None
 
 
-def _compiling() -> bool:
+def is_compiling() -> bool:
     return "torch.compiler" in sys.modules and internals.compiling_test(sys.modules["torch"])()
 
 
-def _awake() -> Hook | None:
+def woken_hook() -> Hook | None:
     """Return the hook, starting it if the job has not called `watch()`."""
     hook = runtime.current()
     if hook is None and "torch" in sys.modules and not disabled():
@@ -278,7 +278,7 @@ def _enter(own: stage) -> None:
     counts = True
     if isinstance(own, _Run):
         counts, own.counted = not own.counted, True
-    if hook := _awake():
+    if hook := woken_hook():
         hook.guarded(lambda: hook.state.detector.enter(own, shortened(str(own.name), _LONGEST_NAME), counts))
         hook.notify_listener()
 
@@ -290,13 +290,13 @@ def _leave(own: stage) -> None:
 
 
 def _step(samples: object, tokens: object) -> None:
-    if hook := _awake():
+    if hook := woken_hook():
         hook.guarded(lambda: hook.state.detector.user_steps(_amount(hook, samples), _amount(hook, tokens)))
         hook.notify_listener()
 
 
 def _mark(text: object) -> None:
-    if hook := _awake():
+    if hook := woken_hook():
         hook.guarded(lambda: hook.state.mark(shortened(str(text), _LONGEST_MARK)))
 
 

@@ -59,11 +59,7 @@ class State:
         self.counter.count(CountContext(self._local.thread))
 
     def count_at_exit(self) -> None:
-        """Count once more, but keep the last maps if the models have been freed with the function that made them."""
-        before = self.counter.models
-        self.count()
-        if sum(model.bytes for model in self.counter.models) < sum(model.bytes for model in before):
-            self.counter.models = before
+        self.counter.count_at_exit(self._local.thread)
 
     def count_if_old(self) -> None:
         self.counter.count_if_old(self._local.thread)

@@ -55,6 +55,12 @@ def test_a_running_notebook_is_hooked_with_its_models_and_its_cells_are_named(gp
     manager = KernelManager(transport="ipc", ip=str(tmp_path / "k"), connection_file=str(tmp_path / "k.json"))
     manager.start_kernel(env=gpu.env(cuda=True) | {"IPYTHONDIR": str(tmp_path)}, cwd=tmp_path)
     client = manager.client()
+
+    def output_of(cell):
+        messages = []
+        client.execute_interactive(cell, timeout=120, output_hook=lambda message: messages.append(message["content"]))
+        return "".join(each.get("text") or each.get("data", {}).get("text/plain", "") for each in messages)
+
     try:
         client.start_channels()
         client.wait_for_ready(60)
@@ -66,15 +72,20 @@ def test_a_running_notebook_is_hooked_with_its_models_and_its_cells_are_named(gp
             "%reload_ext tuiwatch",
             "x = 1\ntorch.empty(1 << 40, device='cuda')",
         ):
-            client.execute_interactive(cell, timeout=120, output_hook=lambda _: None)
+            output_of(cell)
         job = eventually(lambda: (job := read_job(pid)) and job.devices[0].ooms and job)
         assert [(each.bytes // MIB, len(each.layers)) for each in job.models] == [(4, 1)] and job.devices[0].ooms == 1
         assert [(each.oom.place.file, each.oom.place.line) for each in job.events if each.oom] == [("Cell In[5]", 2)]
         assert job.devices[0].at_peak is None
+        told = output_of("%tuiwatch")
+        assert "Cell In[5]:2" in told and told.count("Variables holding memory on cuda:0") == 1
+        told = output_of("import tuiwatch\nkept = torch.empty(1 << 20, device=0)\ntuiwatch.why()")
+        assert told.startswith("tuiwatch: PID") and told.count("1  kept  grew by 4.0 MiB\n") == 1
+        assert "takes no arguments" in output_of("%tuiwatch report")
         client.execute("while True:\n  model(torch.empty(9999, 1024).cuda()).sum().backward()\n  optimizer.step()")
         eventually(lambda: read_job(pid).step > 3)
         first = json.loads(tuiwatch("why", pid, "--json").stdout)["devices"][0]["lines"][0]
-        assert (first["file"], first["line"]) == ("Cell In[6]", 2) and "backward()" in first["code"]
+        assert (first["file"], first["line"]) == ("Cell In[9]", 2) and "backward()" in first["code"]
     finally:
         client.stop_channels()
         manager.shutdown_kernel(now=True)

@@ -1,6 +1,10 @@
 """Layer maps of the models that people really run, each built by its own library."""
 
-from support.commands import MIB, TUIWATCH
+import json
+
+import pytest
+
+from support.commands import MIB, TUIWATCH, snapshot, tuiwatch
 from support.versions import needs
 
 # `show` waits with one model watched, and says how many parameters torch itself counts.
@@ -236,3 +240,41 @@ def test_blocks_that_are_lists_and_modules_with_both_weights_and_children_are_me
     )
     kept = {name: layer.kept_bytes // MIB for name, layer in shown(job)[1].items()}
     assert kept == {"scaled": 32, "scaled.inner": 32, "blocks.0": 64, "blocks.1": 64}
+
+
+MOVED_BACK = """
+import torch, tuiwatch
+model = torch.nn.Sequential(torch.nn.Linear(1024, 1024), torch.nn.Linear(1024, 1024)).cuda()
+optimizer = torch.optim.Adam(model.parameters())
+tuiwatch.watch(model, optimizer)
+for _ in range(3):
+    model(torch.ones(1024, device="cuda")).sum().backward(), optimizer.step()
+model.cpu()
+pause()
+"""
+
+
+@pytest.mark.parametrize("ending", ["model(torch.ones(1024))", "del model, optimizer"])
+def test_a_model_that_was_moved_back_is_on_the_cpu_while_the_job_runs_and_on_the_gpu_in_its_report(gpu, script, ending):
+    job = script(MOVED_BACK + ending, gpu.env(cuda=True))
+    job.next()
+    live = job.job(lambda state: list(state.models[0].devices) == ["cpu"])
+    assert (live.models[0].note, live.devices[0].parameter_bytes, live.devices[0].gradient_bytes) == (None, 0, 0)
+    assert [each for each in snapshot(gpu.env())["findings"] if each["kind"] == "offloaded"] == []
+    job.finish()
+    report = json.loads(tuiwatch("report", "--json").stdout)
+    [model], [device] = report["ranks"][0]["models"], report["ranks"][0]["devices"]
+    assert list(model["devices"]) == ["cuda:0"] and "moved them off the GPU" in model["note"]
+    assert (device["breakdown"]["parameters"], report["findings"]) == (0, [])
+
+
+def test_a_job_that_goes_on_with_fewer_layers_on_the_gpu_is_reported_as_it_ran_last(gpu, script):
+    source = """
+        import torch, tuiwatch
+        tuiwatch.watch(model := torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)).cuda())
+        model[1].cpu().register_forward_pre_hook(lambda _, given: given[0].cpu())
+        model(torch.ones(8, device="cuda")).sum().backward()
+    """
+    script(source, gpu.env(cuda=True)).finish()
+    [model] = json.loads(tuiwatch("report", "--json").stdout)["ranks"][0]["models"]
+    assert (list(model["devices"]), model["note"]) == (["cuda:0", "cpu"], None)

@@ -1,8 +1,10 @@
 """Stages are detected in the ways that people really train."""
 
+import json
+
 import pytest
 
-from support.commands import TUIWATCH
+from support.commands import TUIWATCH, tuiwatch
 from support.versions import TORCH, needs
 
 RUN = (TUIWATCH, "run")
@@ -164,6 +166,9 @@ def test_lightning(gpu, script):
     job.next()
     assert counts(job) == {"steps": 6, "forward": 6, "backward": 6, "optimizer": 6, "eval": 3}
     assert [(model.name, model.parameters) for model in job.job().models] == [("Net", 81)]
+    job.finish()
+    [model] = json.loads(tuiwatch("report", "--json").stdout)["ranks"][0]["models"]
+    assert model["devices"] == {"cuda:0": 4 * 81} and "moved them off the GPU" in model["note"]
 
 
 def test_transforms_losses_and_frozen_helpers_belong_to_the_stage_that_they_serve(gpu, script):

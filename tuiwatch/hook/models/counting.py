@@ -9,6 +9,7 @@ torch frees a gradient, letting other threads run, before it clears the pointer.
 - inside `optimizer.step()`, of that optimizer's parameters, which the step itself has just read.
 """
 
+import gc
 import sys
 import threading
 from collections import Counter
@@ -30,6 +31,7 @@ _SHARE_OF_TIME = 0.002
 _BURST_S = 0.5
 _BUSY_PERIOD_S = 5.0
 _FIRST_STEPS = 2
+_MOVED = "This is where the layers were before the job moved them off the GPU."
 
 
 class CountedBytes(NamedTuple):
@@ -45,6 +47,11 @@ class CountContext(NamedTuple):
     thread: JobThread | None = None
     after_backward: bool = False
     optimizer: Any = None
+    before_pass: bool = False
+
+    @property
+    def is_at_work(self) -> bool:
+        return self.before_pass or self.after_backward or self.optimizer is not None
 
 
 class TensorCounter:
@@ -63,6 +70,24 @@ class TensorCounter:
         self.registry = ModelRegistry()
         self.models: tuple[Model, ...] = ()
         self.counted: list[tuple[OutlineEntry, Model]] = []
+        self._for_report: dict[int, Model] = {}
+        self._has_ended = False
+
+    @property
+    def models_for_report(self) -> tuple[Model, ...]:
+        """Return the maps, or if the job has since taken its models off the GPU, the last ones from before that."""
+        return tuple(self._for_report.values())
+
+    def find_existing(self) -> None:
+        """Find the models and the optimizers that were made before the hook began."""
+        module_kind, optimizer_kind = self._torch.nn.Module, self._torch.optim.Optimizer
+        found = [each for each in gc.get_objects() if modules.is_a(each, (module_kind, optimizer_kind))]
+        inner = {id(child) for each in found if modules.is_a(each, module_kind) for _, child in modules.children(each)}
+        for each in found:
+            if not modules.is_a(each, module_kind):
+                self.add_optimizer(each)
+            elif id(each) not in inner and (modules.children(each) or modules.own_parameters(each)):
+                self.registry.built(each, None, True)
 
     def add(self, model: Any, thread: JobThread) -> None:
         if self.registry.name(model):
@@ -83,9 +108,17 @@ class TensorCounter:
         if self._is_old():
             self.count_if_affordable(CountContext(thread))
 
+    def count_at_exit(self, thread: JobThread) -> None:
+        """Count once more, but keep the last maps if the models have been freed with the function that made them."""
+        before = self._for_report
+        self.count(CountContext(thread))
+        if sum(model.bytes for model in self.models_for_report) < sum(model.bytes for model in before.values()):
+            self._for_report = before
+        self._has_ended, self.models = True, self.models_for_report
+
     def pass_begins(self, thread: JobThread, *, stepped: bool) -> None:
         if self.needs_count or (not stepped and self._is_old()):
-            self.count_if_affordable(CountContext(thread))
+            self.count_if_affordable(CountContext(thread, before_pass=True))
 
     def add_trainer(self, thread: JobThread) -> None:
         """Add a thread that is about to change gradients. A count that assumed no such thread must end first."""
@@ -187,8 +220,21 @@ class TensorCounter:
         self._gradients = [each.gradients for each in last_counts if each.gradients.followed]
         self.counted, living = counted, {node.key for tree in trees for node in tree.walk()}
         self.registry.called_at = {key: at for key, at in self.registry.called_at.copy().items() if key in living}
+        if self._has_ended:
+            return
         if (models := tuple(self._titled(counted, on_jobs_thread=context.thread is not None))) != self.models:
             self.models = models
+        self._keep_for_report(dict(zip((tree.key for tree, _ in counted), models, strict=True)), context)
+
+    def _keep_for_report(self, maps: dict[int, Model], context: CountContext) -> None:
+        """Take the new maps, unless layers have only left the GPU, and the job is not at work on what is left there."""
+        before, now = _layers_on_gpus(self._for_report), _layers_on_gpus(maps)
+        if (now and context.is_at_work) or not now < before:
+            self._for_report = maps
+            return
+        for key in {key for key, _ in before - now} & maps.keys():
+            if _MOVED not in (note := self._for_report[key].note or ""):
+                self._for_report[key] = replace(self._for_report[key], note=f"{_MOVED} {note}".rstrip())
 
     def _titled(self, counted: list[tuple[OutlineEntry, Model]], *, on_jobs_thread: bool) -> Iterator[Model]:
         """Name the models. Those of one class are told apart by the script's names for them, or else by number."""
@@ -244,3 +290,8 @@ class TensorCounter:
 
     def _is_old(self) -> bool:
         return monotonic() - self._counted_at > _BUSY_PERIOD_S
+
+
+def _layers_on_gpus(maps: dict[int, Model]) -> set[tuple[int, str]]:
+    layers = ((key, layer) for key, model in maps.items() for layer in model.layers)
+    return {(key, layer.name) for key, layer in layers if any(name.startswith("cuda") for name in layer.devices)}
