@@ -7,11 +7,13 @@ import pytest
 
 from support.commands import GIB
 from support.frames import NOW, frame, gpu, job, mixture, oom, process, stages
+from support.last_states import past_job, save
 from support.terminal import KEYS, Terminal
 from tuiwatch.commands.monitor import keymap
 from tuiwatch.commands.monitor.app import CLUSTER_PAGES, HOST_PAGES
 from tuiwatch.commands.monitor.player import Rewind
 from tuiwatch.commands.monitor.screens.host import SignalDialog
+from tuiwatch.commands.monitor.screens.jobs import JobsScreen, ReportScreen
 from tuiwatch.commands.monitor.screens.overviews import HostsScreen, OverviewScreen, RanksScreen
 from tuiwatch.commands.monitor.state import Actions
 from tuiwatch.model.job import Group
@@ -34,6 +36,7 @@ NAMED = [
     "pagedown",
 ]
 SCREENS = [OverviewScreen, HostsScreen, RanksScreen, SignalDialog, *HOST_PAGES.values(), *CLUSTER_PAGES.values()]
+SCREENS += [JobsScreen, ReportScreen]
 
 
 def at(second, ranks=3):
@@ -54,7 +57,8 @@ def test_a_screen_binds_the_keys_of_its_keymap_alone_and_the_help_names_each(scr
 
 @pytest.mark.parametrize("seed", range(4))
 def test_no_long_run_of_keys_frames_and_sizes_breaks_the_whole_monitor(monitor, seed):
-    chance, second, letters = random.Random(seed), 140, "?hlpteufrxKy123s/,.[]{}gGnNPOF<>-+mzdD!R"
+    chance, second, letters = random.Random(seed), 140, "?hlpteufrxKy123s/,.[]{}gGnNPOF<>-+mzdD!RJ"
+    save(past_job(1), past_job(2, events=(oom(),)))
     screens = monitor(*map(at, range(0, 140, 20)), actions=Actions(send_signal=lambda *_: None), rewind=Rewind())
     for _ in range(25):
         screens.show(at(second := second + 7, ranks=chance.randrange(4)))

@@ -32,7 +32,7 @@ def test_the_rank_that_differs_comes_first(gpu, script):
     ranks = [script(RANK, gpu.env(cuda=True) | as_rank(rank)) for rank in range(3)]
     for each in ranks:
         each.next()
-    text = tuiwatch("stacks", ranks[0].pid, env=gpu.env()).stdout
+    text = tuiwatch("stacks", env=gpu.env()).stdout
     parts = (f"Rank 1, PID {ranks[1].pid}", "differs", "save()", "loader", "Ranks 0,2", "wait_for_the_others()")
     places = [text.index(part) for part in parts]
     assert places[:5] == sorted(places[:5]) and "wait_for_the_others()" in text[places[4] :] and "tuiwatch" not in text
@@ -43,8 +43,18 @@ def test_a_rank_that_is_stopped_or_missing_is_named(gpu, script):
     for each in ranks:
         each.next()
     ranks[1].process.send_signal(signal.SIGSTOP)
-    text = tuiwatch("stacks", ranks[0].pid, env=gpu.env()).stdout
+    text = tuiwatch("stacks", env=gpu.env()).stdout
     assert "Not seen from here: rank 1." in text and "stopped" in text.partition("Rank 2")[2]
+
+
+def test_with_no_job_or_several_it_asks_for_a_pid(gpu, script):
+    result = tuiwatch("stacks")
+    assert result.returncode == 2 and "No hooked job is running" in result.stderr
+    jobs = [script(RANK, gpu.env(cuda=True) | as_rank(0) | {"MASTER_PORT": port}) for port in "12"]
+    for each in jobs:
+        each.next()
+    result = tuiwatch("stacks")
+    assert result.returncode == 2 and all(f"\n  {each.pid}  " in result.stderr for each in jobs)
 
 
 def test_a_job_with_no_hook_is_read_by_py_spy(script, monkeypatch):

@@ -220,9 +220,17 @@ class MonitorApp(PageApp, inherit_bindings=False):
         await self.push_screen(Palette([ThemeProvider] if themes else None, placeholder=placeholder))
 
     async def open_page(self, name: str, opener: PageScreen) -> None:
-        page = (CLUSTER_PAGES if opener.state is self.cluster else HOST_PAGES)[name]
+        if name != "jobs":
+            page = (CLUSTER_PAGES if opener.state is self.cluster else HOST_PAGES)[name]
+        elif self.cluster.is_replay:
+            self.message = "Your own jobs are no part of a recording. To list them, run: tuiwatch jobs"
+            return
+        else:
+            from tuiwatch.commands.monitor.screens.jobs import JobsScreen  # Its imports would slow the start.
+
+            page = JobsScreen
         self.help_first = opener.HELP_FIRST
-        if not opener.HOLDS_PAGES:
+        while isinstance(self.screen, PageScreen) and not self.screen.HOLDS_PAGES:
             self.pop_screen()
         if type(opener) is not page:
             await self.push_screen(page(opener.state))

@@ -29,8 +29,8 @@ def with_bars(
 
 
 def time_facts(state: State) -> set[str]:
-    position = state.position
-    return set() if position is None else {"past"} if position.speed is None else {"past", "playing"}
+    position, live = state.position, set() if state.is_replay else {"live"}
+    return live if position is None else live | ({"past"} if position.speed is None else {"past", "playing"})
 
 
 def message_pane(message: str, width: int, most: int) -> Pane:

@@ -107,6 +107,7 @@ TOOLS = KeyGroup(
     GENERAL.title,
     (
         Key("f", "open('findings')", "all findings", "findings"),
+        Key("J", "open('jobs')", "your running and past jobs, and their reports", "jobs", suits="live"),
         Key("s", "snapshot", "save a snapshot in the current directory", "snapshot"),
         Key("space", "pause", "pause or resume the screen", "pause"),
     ),
@@ -231,6 +232,13 @@ WHY = KeyGroup(
     ),
 )
 AGAIN = KeyGroup("After w or S", (Key("a", "ask_again", "ask again", "again"),))
+JOBS = KeyGroup(
+    "After J",
+    (
+        Key("enter", "report", "the job's report", "report", needs="listed job"),
+        Key("enter", "full_report", "in a report on an OOM: all that is known", "--full", needs="short report"),
+    ),
+)
 SIGNAL = KeyGroup(
     "After K",
     (
@@ -259,6 +267,7 @@ WHY_KEYS: Keymap = (GENERAL, WHY, AGAIN, *HOST_KEYS[1:])
 STACK_KEYS: Keymap = (GENERAL, AGAIN, *HOST_KEYS[1:])
 CLUSTER_KEYS: Keymap = (GENERAL, COMMON, CLUSTER, TIME, TOOLS)
 CLUSTER_STACK_KEYS: Keymap = (GENERAL, AGAIN, *CLUSTER_KEYS[1:])
+JOB_KEYS: Keymap = (GENERAL, COMMON, JOBS, TOOLS)
 SIGNAL_KEYS: Keymap = (SIGNAL, COMMON, KeyGroup(GENERAL.title, GENERAL.keys[:1]))
 _IN_HELP = (
     SELECTION,
@@ -273,6 +282,7 @@ _IN_HELP = (
     LAYERS,
     WHY,
     AGAIN,
+    JOBS,
     SIGNAL,
     CLUSTER,
     FILTER,

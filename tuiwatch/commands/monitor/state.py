@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from tuiwatch.analysis.findings import ClusterSummary, summarise_cluster
 from tuiwatch.analysis.history import History
@@ -14,7 +14,7 @@ from tuiwatch.cli.preferences import Preferences
 from tuiwatch.collect.host.inspection import Environment, Identity, ProcessTree, RefusedError
 from tuiwatch.commands.monitor.pages.all_hosts import cluster_title, hosts_page
 from tuiwatch.commands.monitor.pages.overview import overview
-from tuiwatch.commands.monitor.pages.processes import Reading, Send
+from tuiwatch.commands.monitor.pages.processes import Send
 from tuiwatch.commands.monitor.pages.view import TreeView, View, selected
 from tuiwatch.commands.monitor.player import Player, Position, Rewind
 from tuiwatch.model.frame import Cluster, Frame, Node, Process
@@ -27,9 +27,10 @@ from tuiwatch.render.text import Row
 from tuiwatch.wire.jobs import Reply
 
 Cancel = Callable[[], None]
+_Read = TypeVar("_Read")
 
 
-class BackgroundReader:
+class BackgroundReader(Generic[_Read]):
     """A `BackgroundReader` reads what a page needs on another thread, since a wedged process can block a read for ever.
 
     It keeps one subject's reading. A subject has one thread at a time, however long that hangs.
@@ -41,13 +42,13 @@ class BackgroundReader:
         self._lock = threading.Lock()
         self._subject: Hashable = None
         self._running: set[Hashable] = set()
-        self.reading: Reading = None
+        self.reading: _Read | str | None = None
 
     def drop(self, reason: str | None = None) -> None:
         with self._lock:
             self._subject, self.reading = None, reason
 
-    def want(self, subject: Hashable, read: Callable[[], Reading], *, afresh: bool = False) -> None:
+    def want(self, subject: Hashable, read: Callable[[], _Read | str], *, afresh: bool = False) -> None:
         with self._lock:
             if subject != self._subject:
                 self._subject, self.reading = subject, None
@@ -58,7 +59,7 @@ class BackgroundReader:
                 except RuntimeError:
                     self.reading = "the system has no thread to spare"
 
-    def _run(self, subject: Hashable, read: Callable[[], Reading]) -> None:
+    def _run(self, subject: Hashable, read: Callable[[], _Read | str]) -> None:
         try:
             reading = read()
         except RefusedError as refusal:
@@ -106,7 +107,8 @@ class HostState:
     ) -> None:
         """Start with no frame. A live monitor keeps its past in `rewind`, and a replay has a `player`."""
         self.view = View(sort=preferences.sort, reverse=preferences.reverse, hidden=preferences.hidden)
-        self.actions, self.player, self.reader = actions or Actions(), player, BackgroundReader()
+        self.actions, self.player = actions or Actions(), player
+        self.reader = BackgroundReader[ProcessTree | Environment]()
         self.is_replay = player is not None
         self.drawn_frame: Frame | None = None
         """This is the last frame that reached the terminal. Tags and signals act on it, not on a newer one."""
@@ -274,6 +276,10 @@ class ClusterState:
     @property
     def position(self) -> Position | None:
         return self.only.position if self.only else None
+
+    @property
+    def is_replay(self) -> bool:
+        return self.only is not None and self.only.is_replay
 
     def title(self, width: int) -> Row:
         return cluster_title(self.summary)

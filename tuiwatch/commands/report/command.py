@@ -1,26 +1,32 @@
-"""Sum up a recording or an nccl-tests log.
+"""Sum up a hooked job, a recording or an nccl-tests log.
 
-With neither, tell how the latest hooked job went, even after kill -9."""
+By default, tell how the latest job went, even after kill -9. For another, give
+its row in tuiwatch jobs, or its PID."""
 
 import argparse
+import os
+import re
 
 from tuiwatch.cli.console import say
 from tuiwatch.cli.options import add_output, parse_count
 from tuiwatch.cli.output import emit, json_text, needs_ascii
 from tuiwatch.commands import usage
+from tuiwatch.commands.report.job_list import list_jobs, listed, read_saved
 from tuiwatch.commands.report.nccl import collectives_text
 from tuiwatch.commands.report.output import report_text
 from tuiwatch.commands.report.sources import Source, rank_on_disk, read_source
 from tuiwatch.commands.report.summary import Summary, without_helpers
 from tuiwatch.errors import FAILED, UserError
 from tuiwatch.model.job import Job
-from tuiwatch.recording.last_states import latest_launch, read_last_states
+from tuiwatch.recording.last_states import latest_launch
 from tuiwatch.system.paths import last_state_directory
 
 _MOST_NAMED, _MOST_READ = 8, 200
+_LARGEST_LIKELY_ROW = 999
 
 EXAMPLES = f"""\
   tuiwatch report              why last night's job died
+  tuiwatch report 2            the second row of tuiwatch jobs; a PID works too
   tuiwatch report runs/a       a recorded run's memory, throughput and findings
   tuiwatch report --full       after an OOM, all that is known, for a bug report
   tuiwatch report --json       each rank's peaks, for a script
@@ -28,11 +34,13 @@ EXAMPLES = f"""\
 
 
 def job_report(path: str | None, pid: int | None) -> Source:
-    """Return the job at `path`, or without one, the latest job that has left its state on disk."""
+    """Return the job at `path`, which may be a row or a PID. Without one, return the latest job, or that of `pid`."""
     if path is None:
-        ranks = tuple(map(rank_on_disk, _latest_jobs(pid)))
-        shown = without_helpers(ranks)
-        return Source(Summary(shown if pid in (None, *(rank.job.pid for rank in shown)) else ranks), [])
+        return Source(_latest() if pid is None else _by_pid(pid, _saved(pid)), [])
+    if re.fullmatch("[0-9]{1,9}", path) and not os.path.lexists(path):
+        if pid is not None:
+            raise UserError(f"there is no recording {path}. For a job, give either its row or --pid.")
+        return Source(_by_number(int(path)), [])
     source = read_source(path)
     return source if pid is None else Source(_job_with(pid, source, path), source.skipped)
 
@@ -44,32 +52,62 @@ def _job_with(pid: int, source: Source, path: str) -> Summary:
     raise UserError(f"{path} holds no job with PID {pid}. Without --pid, report lists what it holds.")
 
 
-def _latest_jobs(pid: int | None) -> list[Job]:
-    directory = last_state_directory()
-    try:
-        jobs, skipped = read_last_states(directory, newest=_MOST_READ, pid=pid)
-    except OSError as error:
-        raise UserError(f"cannot read {directory}: {error.strerror}.", FAILED) from error
+def _saved(pid: int | None) -> list[Job]:
+    jobs, skipped = read_saved(_MOST_READ, pid)
     for reason in skipped:
         say(f"tuiwatch: {reason}")
-    if not jobs:
-        raise UserError(f"no job has left its state in {directory}. Start one with: tuiwatch run COMMAND", FAILED)
-    if pid is not None and all(job.pid != pid for job in jobs):
-        kept = ", ".join(str(job.pid) for job in sorted(jobs, key=lambda job: -job.time)[:_MOST_NAMED])
-        raise UserError(f"no job with PID {pid} has left its state in {directory}. The latest are: {kept}.")
-    shown = latest_launch(jobs, pid)
-    if pid is not None:
-        return shown
+    return jobs
+
+
+def _no_jobs() -> UserError:
+    directory = last_state_directory()
+    return UserError(f"no job has left its state in {directory}. Start one with: tuiwatch run COMMAND", FAILED)
+
+
+def _latest() -> Summary:
+    if not (jobs := _saved(None)):
+        raise _no_jobs()
+    shown = latest_launch(jobs)
     began = min(job.started for job in shown)
     others = (job for job in jobs if job.time >= began and job not in shown)
     failed = [job for job in others if rank_on_disk(job).state in ("failed", "killed")]
     for job in failed[:_MOST_NAMED]:
         say(f"tuiwatch: another job went wrong meanwhile. See: tuiwatch report --pid {job.pid}")
-    return shown
+    return Summary(without_helpers(tuple(map(rank_on_disk, shown))))
+
+
+def _by_number(number: int) -> Summary:
+    """Return the job that has this row or this PID. If there are both, a small number is the row."""
+    saved = _saved(number)
+    is_pid = any(job.pid == number for job in saved)
+    rows = list_jobs(number).jobs if number and (number <= _LARGEST_LIKELY_ROW or not is_pid) else []
+    if 0 < number <= len(rows):
+        if is_pid and not rows[-1].has_pid(number):
+            say(f"tuiwatch: this is row {number}. For the job with that PID, run: tuiwatch report --pid {number}")
+        return rows[-1].summary
+    if saved and not is_pid:
+        raise UserError(f"no job has the row or the PID {number}, and no file has that name. See: tuiwatch jobs")
+    return _by_pid(number, saved)
+
+
+def _by_pid(pid: int, saved: list[Job]) -> Summary:
+    if not saved:
+        raise _no_jobs()
+    if not (found := [job for job in listed(saved) if job.has_pid(pid)]):
+        kept = ", ".join(str(job.pid) for job in sorted(saved, key=lambda job: -job.time)[:_MOST_NAMED])
+        raise UserError(
+            f"no job with PID {pid} has left its state in {last_state_directory()}. The latest are: {kept}."
+        )
+    if len(found) > 1:
+        say(f"tuiwatch: {len(found)} jobs had PID {pid}, and this is the latest. For another, see: tuiwatch jobs")
+    job = found[0]
+    is_helper = all(rank.job.pid != pid for rank in job.summary.ranks)
+    return Summary(job.processes) if is_helper else job.summary
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="DIR | LOG", nargs="?", help="a recording, or nccl-tests output")
+    purpose = "a row or a PID from tuiwatch jobs, a recording, or nccl-tests output"
+    parser.add_argument("source", metavar="JOB | DIR | LOG", nargs="?", help=purpose)
     parser.add_argument("--pid", type=parse_count, help="an earlier job instead of the latest, or one job of DIR")
     parser.add_argument("--full", action="store_true", help="after an OOM, add the variables, stages and layers")
     usage.add_options(parser)

@@ -17,17 +17,20 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from tuiwatch.analysis.launches import by_job
 from tuiwatch.collect.host_names import failure_reason, ssh_command, tuiwatch_command
 from tuiwatch.collect.jobs.sockets import GREETING_S, HookConnection, HookSockets, connect_to
 from tuiwatch.commands.why.explanation import devices_of
 from tuiwatch.commands.why.snapshot_file import LARGEST_BYTES, SnapshotUnreadable, explain_safely
 from tuiwatch.errors import FAILED, UserError
+from tuiwatch.model.frame import Process
 from tuiwatch.model.holders import DeviceWhy, SourceLine, ThreadStack, Trace, Why
 from tuiwatch.model.job import Job
-from tuiwatch.system import procfs
+from tuiwatch.render.words import short_command
+from tuiwatch.system import paths, procfs
 from tuiwatch.units import exact_count
 from tuiwatch.wire.codec import MESSAGE_LIMIT_BYTES, WireError
-from tuiwatch.wire.jobs import Reply, reply_in, request_line
+from tuiwatch.wire.jobs import Reply, read_last_state, reply_in, request_line
 
 _TRACE_SILENCE_S, _STACKS_SILENCE_S, _TURN_S = 8.0, 3.0, 8.0
 _NONE_RUNS = "No hooked job is running. For one that has ended, run: tuiwatch report."
@@ -41,14 +44,28 @@ class _Busy(Exception):
     pass
 
 
-def only_hooked_pid() -> int:
+def only_hooked_pid(wanted: str = "a PID, or a snapshot file") -> int:
+    """Return the PID of the only job, or of its lowest rank. If there is not just one, ask for what is `wanted`."""
     with closing(HookSockets()) as hooks:
         hooks.connect()
-        pids = sorted(pid for pid, each in hooks.read(time.monotonic() + GREETING_S).items() if not each.gone)
-    if len(pids) == 1:
-        return pids[0]
-    among = f"These jobs are hooked: {', '.join(map(str, pids[:32]))}." if pids else _NONE_RUNS
-    raise UserError(f"give a PID, or a snapshot file. {among}")
+        found = hooks.read(time.monotonic() + GREETING_S)
+    processes = (replace(each.job or _silent_job(pid), pid=pid) for pid, each in found.items() if not each.gone)
+    # A job that has just answered is alive, so its time is now.
+    jobs = by_job(replace(each, time=time.time()) for each in processes)
+    mains = [min(job, key=lambda each: (each.rank is None, each.rank, not each.step, each.is_helper)) for job in jobs]
+    mains = [each for each in mains if not each.is_helper] or mains
+    if len(mains) == 1:
+        return mains[0].pid
+    lines = (f"\n  {each.pid}  {short_command(Process(each.pid, command=each.command), 68)}" for each in mains[:32])
+    raise UserError(f"give {wanted}. " + (f"These jobs are hooked:{''.join(lines)}" if mains else _NONE_RUNS))
+
+
+def _silent_job(pid: int) -> Job:
+    """Return what a hook that does not answer has saved, which tells whose rank or helper its process is."""
+    with suppress(OSError, WireError):
+        if (stat := procfs.stat(pid)) and (path := paths.last_state_of(pid, stat.start_ticks)):
+            return read_last_state(path)
+    return Job(pid, 0, 0)
 
 
 def why_of_job(pid: int, stage: str | None, tell: Callable[[str], None]) -> Why:

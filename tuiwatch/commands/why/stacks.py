@@ -17,7 +17,7 @@ from tuiwatch.analysis.jobs import alone, distributed_jobs
 from tuiwatch.cli.console import say
 from tuiwatch.cli.options import add_output, parse_count
 from tuiwatch.cli.output import emit, json_text, needs_ascii
-from tuiwatch.commands.why.asking import stacks_of_job
+from tuiwatch.commands.why.asking import only_hooked_pid, stacks_of_job
 from tuiwatch.commands.why.output import RankStacks, stacks_page
 from tuiwatch.errors import FAILED, UserError
 from tuiwatch.model.frame import Frame
@@ -30,7 +30,8 @@ from tuiwatch.wire.jobs import Reply, reply_line
 _PATIENCE_S = 10
 
 EXAMPLES = """\
-  tuiwatch stacks 4242"""
+  tuiwatch stacks         the only hooked job, with all its ranks
+  tuiwatch stacks 4242    any Python process"""
 
 
 def stacks_of(pids: Sequence[int]) -> tuple[ProcessStacks, ...]:
@@ -78,7 +79,7 @@ def _by_py_spy(program: str, pid: int) -> tuple[ThreadStack, ...]:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("pids", metavar="PID", type=parse_count, nargs="+")
+    parser.add_argument("pids", metavar="PID", type=parse_count, nargs="*", help="by default, the only hooked job")
     parser.add_argument("--stream", action="store_true", help=argparse.SUPPRESS)
     add_output(parser)
 
@@ -89,9 +90,10 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
     from tuiwatch.collect.collector import Collector
 
+    pids = arguments.pids or [only_hooked_pid("the PID of a Python process")]
     with Collector(counters=False) as collector:
         frame = collector.first_sample(say)
-    ranks = _with_other_ranks(arguments.pids, frame)
+    ranks = _with_other_ranks(pids, frame)
     members = [RankStacks(ranks[each.pid][0], each, ranks[each.pid][1]) for each in stacks_of(list(ranks))]
     if all(each.stacks.error for each in members):
         raise UserError(f"no stacks for PID {members[0].stacks.pid}: {members[0].stacks.error}.", FAILED)
