@@ -8,6 +8,7 @@ import pytest
 
 from support.commands import GIB, MIB
 from support.frames import NOW, allocator, frame, gpu, job, mixture, oom, process, stages
+from support.last_states import past_job, save
 from support.timings import timed, timed_job, timing
 from tuiwatch.collect.host.inspection import Environment, ProcessTree, TreeProcess
 from tuiwatch.commands.monitor.state import Actions
@@ -24,7 +25,7 @@ from tuiwatch.model.holders import (
     ThreadStack,
     Why,
 )
-from tuiwatch.model.job import Event, Group, Reading
+from tuiwatch.model.job import Ending, Event, Group, Reading
 from tuiwatch.wire.jobs import Reply
 
 GPUS = [gpu(n, memory_used_bytes=9 * n * GIB, utilization_percent=14 * n) for n in range(8)]
@@ -67,6 +68,11 @@ WHY = Why(
     "step 2002", (DeviceWhy("cuda:0", 3 * GIB, "forward", LINES, HOLDERS, parameter_bytes=GIB),), 100, Cost(0.3, 0.1)
 )
 UNHOOKED = OutsideCounters((allocator(),), (Event("peak", NOW, device="cuda:0", bytes=3 * GIB),))
+PAST = [
+    past_job(300 + n, 90_000 * n - 10**8, host="a", command=("python", "train.py", f"--lr=1e-{n}"), step=900 * n)
+    for n in range(1, 5)
+]
+PAST[2] = replace(PAST[2], ending=Ending(PAST[2].time, "KeyError: 'lr'"))
 
 
 def stacks_of(pid):
@@ -98,6 +104,7 @@ SCREENS = {
     "findings": (TRAINING, "f", "Out of memory"),
     "tree": (TRAINING, "t", "Command"),
     "environment": (TRAINING, "e", "HOME"),
+    "jobs": (TRAINING, "J", "Outcome"),
     "help": (TRAINING, "?", "layer map"),
     "unhooked": (frame(GPUS[:2], [process(100, 4 * GIB, outside=UNHOOKED)]), "", "Allocator"),
     "stacks": (frame(GPUS, RANKS[:8]), "S", "differs"),
@@ -123,6 +130,7 @@ def in_utc(monkeypatch):
 @pytest.mark.parametrize("name", SCREENS)
 def test_a_screen_is_as_stored(monitor, request, name, size):
     shown, keys, words = SCREENS[name]
+    save(*PAST)
     screens = monitor(shown, size=size, actions=ACTIONS)
     screens.press(*keys.split())
     text, path = screens.wait_for(words), Path(__file__).with_name("stored") / "{}x{}".format(*size) / f"{name}.txt"

@@ -267,7 +267,9 @@ WHY_KEYS: Keymap = (GENERAL, WHY, AGAIN, *HOST_KEYS[1:])
 STACK_KEYS: Keymap = (GENERAL, AGAIN, *HOST_KEYS[1:])
 CLUSTER_KEYS: Keymap = (GENERAL, COMMON, CLUSTER, TIME, TOOLS)
 CLUSTER_STACK_KEYS: Keymap = (GENERAL, AGAIN, *CLUSTER_KEYS[1:])
-JOB_KEYS: Keymap = (GENERAL, COMMON, JOBS, TOOLS)
+# Under a past job, a hint of findings would seem to offer that job's own.
+_TOOLS_UNDER_JOBS = TOOLS._replace(keys=tuple(key if key.names == "s" else key._replace(hint="") for key in TOOLS.keys))
+JOB_KEYS: Keymap = (GENERAL, COMMON, JOBS, _TOOLS_UNDER_JOBS)
 SIGNAL_KEYS: Keymap = (SIGNAL, COMMON, KeyGroup(GENERAL.title, GENERAL.keys[:1]))
 _IN_HELP = (
     SELECTION,

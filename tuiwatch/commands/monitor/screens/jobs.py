@@ -63,7 +63,8 @@ class JobsScreen(PageScreen):
 
     def body(self, width: int, height: int) -> Page:
         self._take_reading()
-        found, title = self._found, f"Your jobs, as kept on {clean(os.uname().nodename)}"
+        found = self._found
+        title = "Your jobs" if self.app.cluster.only else f"Your jobs, as kept on {clean(os.uname().nodename)}"
         notes = [f"{plural(len(found.skipped), 'file')} could not be read. See: tuiwatch jobs"] if found.skipped else []
         notes = [reading] if isinstance(reading := self._reader.reading, str) else notes
         warnings = [spans for note in notes for spans in wrap(note, width, "yellow", (" ", ""))]
@@ -72,7 +73,8 @@ class JobsScreen(PageScreen):
             return {"body": still([rule(title, width), *wrap(words, width, lead=(" ", "")), *warnings], height)}
         details = [*exactly(_details(found.jobs[self._cursor], width), _DETAILS_HEIGHT), *warnings]
         details = details if height >= 3 * len(details) else []
-        return {"body": self._list(title, width, height - len(details)), "details": still(details)}
+        listing = self._list(title, width, min(height - len(details), len(found.jobs) + 3))
+        return {"body": listing, "details": still(details, height - listing.height)}
 
     def _list(self, title: str, width: int, height: int) -> Pane:
         jobs, cursor, room = self._found.jobs, self._cursor, max(1, height - 2)
@@ -131,8 +133,10 @@ class ReportScreen(PageScreen):
         return report_text(self._summary, width, self.app.preferences.ascii_only, full=full)
 
     def rows(self, width: int, height: int) -> list[Row]:
-        lines = self._text(max(_NARROWEST_REPORT, min(width, _REPORT_WIDTH)), self._is_full).splitlines()
-        return [row((line, "bold" if line.startswith(("─ ", "- ")) else "")) for line in lines]
+        width = max(_NARROWEST_REPORT, min(width, _REPORT_WIDTH))
+        title, *lines = self._text(width, self._is_full).splitlines()
+        styled = (row((line, "bold" if line.startswith(("─ ", "- ")) else "")) for line in lines)
+        return [rule("Report", width, row((title, "dim"))), *styled]
 
     def facts(self) -> set[str]:
         is_short = not self._is_full and self._text(_REPORT_WIDTH, False) != self._text(_REPORT_WIDTH, True)
