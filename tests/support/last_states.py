@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from support.frames import NOW, job
-from tuiwatch.model.job import Ending
+from tuiwatch.model.ending import Ending
 from tuiwatch.system.paths import last_state_directory
 from tuiwatch.wire.jobs import message
 

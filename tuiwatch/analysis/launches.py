@@ -5,7 +5,7 @@
 
 from collections.abc import Iterable
 
-from tuiwatch.model.job import Job
+from tuiwatch.model.job import SPAWNED, Job
 
 # A process that has left no ending may have saved its state this long before it stopped.
 _SILENCE_S = 120
@@ -34,7 +34,7 @@ def is_rank(process: Job) -> bool:
 
 
 def is_spawned(process: Job) -> bool:
-    return "--multiprocessing-fork" in process.command
+    return SPAWNED in process.command
 
 
 def _is_next_rank(process: Job, job: list[Job]) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from tuiwatch.hook.process_tree import has_torch, variable
 from tuiwatch.masking import shortened
-from tuiwatch.model.job import Group, Job
+from tuiwatch.model.job import SPAWNED, Group, Job
 from tuiwatch.system import cgroups, paths, ranks, settings
 
 
@@ -55,7 +55,10 @@ def launch() -> str | None:
 
 
 def command() -> tuple[str, ...]:
-    return tuple(shortened(word, 4096) for word in sys.orig_argv[:500])
+    """Return the command. A spawned child is given its parent's script and arguments, in place of `-c` and code."""
+    is_spawned = sys.orig_argv[-1:] == [SPAWNED] and SPAWNED not in sys.argv
+    words = [sys.orig_argv[0], *map(str, sys.argv), SPAWNED] if is_spawned else sys.orig_argv
+    return tuple(shortened(word, 4096) for word in words[:500])
 
 
 def _is_slurm_task() -> bool:

@@ -12,6 +12,8 @@ STARVED_SHARE = 0.3
 SAME_PEAK_RATIO = 1.01
 """A peak counts as new only if it passes the last one by this factor."""
 START_UP_STEPS = 3
+SPAWNED = "--multiprocessing-fork"
+"""This ends the command of a process that multiprocessing has spawned."""
 # Slurm looks at its limits twice a minute, and then gives a job some time to stop. Clocks differ a little too.
 _BEFORE_LIMIT_S, _AFTER_LIMIT_S = 10, 180
 

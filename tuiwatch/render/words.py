@@ -86,18 +86,6 @@ def _abrupt_kind(job: Job, ending: Ending) -> str:
     return "sigkill" if job.notices_crashes else "unknown"
 
 
-def ending_label(job: Job) -> str:
-    """Return how a job has ended in a few words, such as `KeyError`, `exit 3` or `hung, SIGTERM`."""
-    if (ending := job.ending) is None:
-        return "stalled" if job.stall and not (job.stall.is_cpu_busy or job.stall.may_be_idle) else "running"
-    how = ending.signal or ("killed" if ending.killed else "ended" if ending.state == "ended" else "failed")
-    how = f"exit {ending.status}" if ending.status else how
-    if ending.error and ending.error_type != "SystemExit" and not ending.signal:
-        how = clean(ending.error_type or how)
-    how = "no RAM" if ending.oom_killed else "time limit" if job.met_time_limit else how
-    return f"hung, {how}" if job.last_stall and not job.last_stall.may_be_idle else how
-
-
 def command_line(process: Process) -> str:
     words = (
         word if _PLAIN_ARGUMENT.fullmatch(word) or len(process.command) == 1 else f"'{word}'"

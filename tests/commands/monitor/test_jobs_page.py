@@ -6,8 +6,8 @@ from support.frames import NOW, frame, oom
 from support.last_states import past_job, save
 from support.terminal import Terminal
 from tuiwatch.commands.monitor.screens import jobs
+from tuiwatch.model.ending import Ending
 from tuiwatch.model.frame import Node
-from tuiwatch.model.job import Ending
 
 
 def test_enter_opens_the_report_and_escape_returns_to_the_same_row(monitor):

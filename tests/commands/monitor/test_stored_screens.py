@@ -12,6 +12,7 @@ from support.last_states import past_job, save
 from support.timings import timed, timed_job, timing
 from tuiwatch.collect.host.inspection import Environment, ProcessTree, TreeProcess
 from tuiwatch.commands.monitor.state import Actions
+from tuiwatch.model.ending import Ending
 from tuiwatch.model.frame import Node, OutsideCounters
 from tuiwatch.model.holders import (
     AllocationLine,
@@ -25,7 +26,7 @@ from tuiwatch.model.holders import (
     ThreadStack,
     Why,
 )
-from tuiwatch.model.job import Ending, Event, Group, Reading
+from tuiwatch.model.job import Event, Group, Reading
 from tuiwatch.wire.jobs import Reply
 
 GPUS = [gpu(n, memory_used_bytes=9 * n * GIB, utilization_percent=14 * n) for n in range(8)]

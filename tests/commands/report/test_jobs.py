@@ -11,7 +11,8 @@ from support.commands import GIB, TUIWATCH, eventually, tuiwatch
 from support.frames import NOW, allocator
 from support.last_states import past_job, save
 from tuiwatch.commands.report.job_list import list_jobs
-from tuiwatch.model.job import Ending, Group
+from tuiwatch.model.ending import Ending
+from tuiwatch.model.job import Group
 from tuiwatch.wire.jobs import read_last_state
 
 SPAWNED = ("python", "-c", "from multiprocessing.spawn import spawn_main", "--multiprocessing-fork")

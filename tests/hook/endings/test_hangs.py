@@ -118,14 +118,14 @@ def forget():
 forget() if rank else (begin(), spin())
 """
     alerts = tmp_path / "alerts"
-    job = start(source, TUIWATCH, "run", "--notify", f"command:cat >> {alerts}; echo >> {alerts}", *TORCHRUN)
+    job = start(source, TUIWATCH, "run", "--notify", f"tee -a {alerts}", *TORCHRUN)
     saved(2, lambda each: each.stall and each.step and not each.stall.is_cpu_busy)
     eventually(lambda: alerts.exists() and "needs attention" in alerts.read_text())
     document, text = after_the_end(job)
     collective = document["ranks"][0]["stall"]["collective"]
     assert (collective["name"], collective["number"], collective["place"]["function"]) == ("all_reduce", 1, "begin")
     assert document["worst_rank"] == 1 and "in no collective, while 1 other waits in all_reduce #1" in text
-    last = json.loads(alerts.read_text().strip().splitlines()[-1])
+    last = json.loads("{" + alerts.read_text().rpartition("\n{")[2])
     assert (
         last["finding"]["kind"] == "stalled"
         and "Rank 1 hung at job.py" in last["text"]

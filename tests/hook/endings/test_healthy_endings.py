@@ -94,7 +94,7 @@ def test_the_monitor_gives_a_helper_no_rank_and_calls_only_the_job_killed(start,
     job.process.terminate()
     assert row(collector, job.pid, lambda row: row.has_ended).job.state == "killed"
     job.finish(-signal.SIGTERM)
-    assert [each["state"] for each in ranks()] == ["killed"] and "step at least " in tuiwatch("report").stdout
+    assert [each["state"] for each in ranks()] == ["killed"] and "killed by SIGTERM" in tuiwatch("report").stdout
 
 
 def test_a_child_that_trains_and_is_killed_is_called_killed(start):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from support.commands import MIB, TUIWATCH, snapshot, tuiwatch
+from support.commands import MIB, TUIWATCH, eventually, snapshot, tuiwatch
 from support.versions import needs
 
 # `show` waits with one model watched, and says how many parameters torch itself counts.
@@ -242,6 +242,7 @@ def test_blocks_that_are_lists_and_modules_with_both_weights_and_children_are_me
     assert kept == {"scaled": 32, "scaled.inner": 32, "blocks.0": 64, "blocks.1": 64}
 
 
+KILLED = "import os; tuiwatch.mark('moved'); pause(); os.kill(os.getpid(), 9)"
 MOVED_BACK = """
 import torch, tuiwatch
 model = torch.nn.Sequential(torch.nn.Linear(1024, 1024), torch.nn.Linear(1024, 1024)).cuda()
@@ -254,14 +255,17 @@ pause()
 """
 
 
-@pytest.mark.parametrize("ending", ["model(torch.ones(1024))", "del model, optimizer"])
+@pytest.mark.parametrize("ending", ["model(torch.ones(1024))", "del model, optimizer", KILLED])
 def test_a_model_that_was_moved_back_is_on_the_cpu_while_the_job_runs_and_on_the_gpu_in_its_report(gpu, script, ending):
     job = script(MOVED_BACK + ending, gpu.env(cuda=True))
     job.next()
     live = job.job(lambda state: list(state.models[0].devices) == ["cpu"])
     assert (live.models[0].note, live.devices[0].parameter_bytes, live.devices[0].gradient_bytes) == (None, 0, 0)
     assert [each for each in snapshot(gpu.env())["findings"] if each["kind"] == "offloaded"] == []
-    job.finish()
+    if ending == KILLED:
+        job.next()
+        eventually(lambda: '"text": "moved"' in tuiwatch("report", "--json").stdout)
+    job.finish(-9 if ending == KILLED else 0)
     report = json.loads(tuiwatch("report", "--json").stdout)
     [model], [device] = report["ranks"][0]["models"], report["ranks"][0]["devices"]
     assert list(model["devices"]) == ["cuda:0"] and "moved them off the GPU" in model["note"]

@@ -27,7 +27,7 @@ from tuiwatch.errors import UserError
 from tuiwatch.masking import mask_error, shortened
 from tuiwatch.model.frame import Frame
 from tuiwatch.model.gpu import Gpu
-from tuiwatch.model.job import Allocator, Job, TrialReadings
+from tuiwatch.model.job import SPAWNED, Allocator, Job, TrialReadings
 from tuiwatch.recording.last_states import read_last_states
 from tuiwatch.system import settings
 from tuiwatch.units import duration, plural, size
@@ -126,7 +126,7 @@ def _has_unfinished_sibling(jobs: list[Job]) -> bool:
             own, parent = rank.cmdline(), rank.parent()
             for sibling in parent.children() if parent and parent.pid != os.getpid() else ():
                 words = sibling.cmdline()
-                if sibling.pid not in finished and (words == own or "--multiprocessing-fork" in words):
+                if sibling.pid not in finished and (words == own or SPAWNED in words):
                     return True
     return False
 

@@ -8,7 +8,7 @@ from tuiwatch.model.holders import ProcessStacks, ThreadStack
 from tuiwatch.render.panes.holders import with_code
 from tuiwatch.render.panes.stacks import RankStacks, stacks_page
 from tuiwatch.render.text import BLANK, Row, clean, row, rule, wrap
-from tuiwatch.render.words import ending_label, ending_words, known
+from tuiwatch.render.words import ending_words, known
 from tuiwatch.units import date, duration, size
 
 _MOST_FRAMES = 16
@@ -19,8 +19,16 @@ def ending_rows(summary: Summary, worst: Rank, width: int) -> list[Row]:
     return [*wrap(_how_it_ended(worst, summary.start is not None), width), *(wrap(blame, width) if blame else [])]
 
 
-def state_label(rank: Rank) -> str:
-    return ending_label(rank.job) if rank.job.ending else rank.state
+def state_label(summary: Summary, rank: Rank) -> str:
+    """Return how a rank has ended in a few words, such as `KeyError`, `exit 3` or `hung, SIGTERM`."""
+    job = rank.job
+    if (ending := job.ending) is None:
+        return rank.state
+    how = ending.signal or (f"exit {ending.status}" if ending.status else ending.state)
+    if ending.error_type and ending.error_type != "SystemExit" and not ending.signal:
+        how = clean(ending.error_type)
+    how = "no RAM" if ending.oom_killed else "time limit" if job.met_time_limit else how
+    return f"hung, {how}" if job.last_stall and summary.hangs else how
 
 
 def last_step(rank: Rank) -> str:
@@ -30,16 +38,17 @@ def last_step(rank: Rank) -> str:
     return f"at least {job.step}" if is_cut_off and not job.step_is_exact and job.step is not None else known(job.step)
 
 
-def last_place(rank: Rank, width: int) -> list[Row]:
+def last_place(summary: Summary, width: int) -> list[Row]:
     """Show the step, the stage, the memory and the traceback with which a job came to a bad end."""
-    job, ending = rank.job, rank.job.ending
+    job = summary.worst.job
+    ending = job.ending
     if not ending or (ending.state == "ended" and not ending.traceback):
         return []
     held = ", ".join(f"{size(each.allocated_bytes)} allocated on {clean(each.device)}" for each in job.devices[:8])
     text = f"It was {'last seen ' * (not job.step_is_exact)}at step {known(job.step)}, {stage_words(job)}"
     rows = [BLANK, rule("Where it ended", width), *wrap(f"{text}, with {held}." if held else f"{text}.", width)]
     frames = [each for each in ending.traceback[:-1] if not is_plumbing(each.file)] + [*ending.traceback[-1:]]
-    if job.last_stall and job.last_stall.threads:
+    if summary.hangs and job.stall and job.stall.threads:
         return rows
     hidden = len(frames) - _MOST_FRAMES
     for number, frame in enumerate(frames):

@@ -8,12 +8,12 @@ import re
 import time
 from collections.abc import Sequence
 
-from tuiwatch.analysis.launches import is_spawned
 from tuiwatch.cli.console import say
 from tuiwatch.cli.options import add_output, parse_count
 from tuiwatch.cli.output import emit, json_text, needs_ascii
+from tuiwatch.commands.report.ending import state_label
 from tuiwatch.commands.report.job_list import JobList, ListedJob, list_jobs
-from tuiwatch.model.job import Job
+from tuiwatch.model.job import SPAWNED
 from tuiwatch.render.documents import SCHEMA, Document
 from tuiwatch.render.table import Column, Layout
 from tuiwatch.render.text import BLANK, clean, plain_text, wrap
@@ -106,16 +106,12 @@ def _outcome(job: ListedJob) -> str:
     if job.state == "running":
         return "stalled" if any(each.kind == "stalled" for each in job.summary.findings) else "running"
     worst = job.summary.worst
-    return ending_label(worst.job) if worst.job.ending and worst.state == job.state else job.state
-
-
-def ending_label(job: Job) -> str:
-    return clean(job.ending.error_type or job.state)[:40] if job.ending else job.state
+    return state_label(job.summary, worst)[:40] if worst.state == job.state else job.state
 
 
 def _command(job: ListedJob) -> str:
     """Return the command from the script's name on, since Python and the folders would fill the column."""
-    words = ["(multiprocessing)"] if is_spawned(job.main) else list(job.main.command[:_LONGEST_COMMAND])
+    words = [word for word in job.main.command[:_LONGEST_COMMAND] if word != SPAWNED]
     if len(words) > 1 and os.path.basename(words[0]).startswith("python"):
         words = words[2:] if len(words) > 2 and re.fullmatch("-[um]", words[1]) else words[1:]
     text = clean(" ".join([*map(os.path.basename, words[:1]), *words[1:]])[:_LONGEST_COMMAND])

@@ -59,7 +59,7 @@ def report_text(summary: Summary, width: int = 80, ascii_only: bool = False, *, 
     rows += ending_rows(summary, worst, width)
     rows += [
         *flow(_facts(worst), width),
-        *last_place(worst, width),
+        *last_place(summary, width),
         *hook_notes(worst.frame.processes[0], width),
         BLANK,
     ]
@@ -196,7 +196,7 @@ def _ranks(summary: Summary, width: int) -> list[Row]:
         Column("Rank", lambda rank: known(rank.job.rank)),
         Column("Host", lambda rank: clean(rank.job.host), left=True, most=24, spare=3),
         Column("PID", lambda rank: str(rank.job.pid), spare=2),
-        Column("State", state_label, left=True, most=20),
+        Column("State", lambda rank: state_label(summary, rank), left=True, most=20),
         Column("Step", last_step, spare=1),
         Column("Peak", lambda rank: mib(rank.peak_allocated_bytes)),
         Column("OOMs", _oom_count),

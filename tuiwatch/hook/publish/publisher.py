@@ -157,4 +157,5 @@ class Publisher:
     def _save(self, job: Job, wait_s: float) -> None:
         self._last = job
         self._schedule.wrote(job, monotonic())
-        self._writer.save(replace(job, trail=self._state.event_log.trail), wait_s, self._on_fault)
+        saved = replace(job, trail=self._state.event_log.trail, models=self._state.counter.models_for_report)
+        self._writer.save(saved, wait_s, self._on_fault)

@@ -36,7 +36,8 @@ def short_place(place: SourceLine) -> str:
     """Return `file:line`, with a library's file named from its package on, and any other by its name alone."""
     file = place.file.replace("\\", "/")
     inside = file.rpartition("-packages/")
-    return clean(f"{inside[2] if inside[1] else file.rpartition('/')[2]}:{place.line}")
+    name = "/".join(file.split("/")[-2 if file.endswith("/__init__.py") else -1 :])
+    return clean(f"{inside[2] if inside[1] else name}:{place.line}")
 
 
 def with_code(lead: Row, place: SourceLine, style: str, width: int) -> list[Row]:
