@@ -41,7 +41,7 @@ lint: $(READY)
 # PyTorch and the packages that it pins stay free, so that pip can take the newest release in its range.
 lock: $(READY)
 	$(BIN)/uv pip compile -q pyproject.toml --extra dev --universal --python-version 3.10 --no-annotate \
-		--custom-compile-command 'make lock' | grep -vE '^(torch==|triton==|cuda-|nvidia-[^m])' >$(LOCK).new
+		--custom-compile-command 'make lock' | grep -vE '^(torch(vision)?==|triton==|cuda-|nvidia-[^m])' >$(LOCK).new
 	mv $(LOCK).new $(LOCK)
 
 bench: $(READY)

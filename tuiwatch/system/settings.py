@@ -21,6 +21,8 @@ RECORDED = "TUIWATCH_RECORDED"
 TRIAL = "TUIWATCH_TRIAL"
 TRIAL_STEPS = "TUIWATCH_TRIAL_STEPS"
 TRIAL_CAP = "TUIWATCH_TRIAL_CAP"
+# `fit --simulate` gives this to a trial too: the folder of its simulated machine.
+SIMULATED = "TUIWATCH_SIMULATED"
 
 _COERCED_LOCALES = ("C.UTF-8", "C.utf8", "UTF-8")
 

@@ -1,7 +1,8 @@
 """Find which configuration fits which card, by running each for a few steps.
 
 {NAME} in the command or in --env stands for each value of NAME. The command
-really runs, in a fresh process each time, so its side effects happen.
+really runs, in a fresh process each time, so its side effects happen. With
+--simulate it needs no GPU, and what it writes or publishes is held back.
 """
 
 import argparse
@@ -18,13 +19,17 @@ from tuiwatch.collect.collector import Collector
 from tuiwatch.commands.fit import configs
 from tuiwatch.commands.fit.output import fit_document, fit_markdown, fit_text
 from tuiwatch.commands.fit.results import Card, FitResult, TrialConfig
+from tuiwatch.commands.fit.simulated import SimulatedRunner, simulated_cards
 from tuiwatch.commands.fit.trials import FitRequest, TrialRunner
 from tuiwatch.commands.fit.verdicts import TrialSearch
 from tuiwatch.errors import FAILED, UserError
 from tuiwatch.model.frame import Frame
-from tuiwatch.units import GIB, named_gpus
+from tuiwatch.simulator.cards import CARDS, named_card
+from tuiwatch.simulator.trial import MOST_GPUS
+from tuiwatch.units import GIB, MIB, named_gpus
 
 EXAMPLES = """\
+  tuiwatch fit --simulate --cards 24GiB,h100 -- python train.py
   tuiwatch fit --set batch=32,64 --cards 4GiB,8GiB -- train.py --batch {batch}
   tuiwatch fit --largest batch --cards 24GiB -- train.py --batch {batch}
   tuiwatch fit --configs sizes.toml --env WIDTH={width} -- torchrun train.py"""
@@ -35,11 +40,21 @@ _SHARED_RESERVE_BYTES = GIB
 
 def fit(request: FitRequest) -> FitResult:
     template, tried, start = _what_to_try(request)
-    frame, cards, reserve_bytes = _inspect_machine(request, template)
-    runner, key = TrialRunner(request, template, frame, reserve_bytes), request.largest
+    key = request.largest
+    runner: TrialRunner
+    if is_simulated := request.simulated_gpus > 0:
+        cards = simulated_cards(request.cards)
+        runner = SimulatedRunner(request, template, cards)
+    else:
+        frame, cards, reserve_bytes = _inspect_machine(request, template)
+        runner = TrialRunner(request, template, frame.gpus, reserve_bytes)
     for config in tried:  # A command that cannot start is refused before any runs.
         runner.launch(configs.with_values(config, {key: str(start)}) if key else config)
-    say(f"Each trial really runs the command, so its side effects happen. Logs: {runner.logs}")
+    how = "runs the command on a simulated GPU" if is_simulated else "really runs the command"
+    effects = (
+        "and holds back its side effects" if is_simulated and not request.side_effects else "so its side effects happen"
+    )
+    say(f"Each trial {how}, {effects}. Logs: {runner.logs}")
     search, interrupted = TrialSearch(runner.run, cards, own_card=not request.cards), False
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
         if signal.getsignal(number) is not signal.SIG_IGN:
@@ -53,7 +68,7 @@ def fit(request: FitRequest) -> FitResult:
                 search.search(config, key, start, card)
     except KeyboardInterrupt:
         interrupted = True
-    return FitResult(cards, tuple(search.trials), tuple(search.searches), interrupted)
+    return FitResult(cards, tuple(search.trials), tuple(search.searches), interrupted, is_simulated)
 
 
 def _what_to_try(request: FitRequest) -> tuple[configs.Template, list[TrialConfig], int]:
@@ -81,7 +96,8 @@ def _inspect_machine(request: FitRequest, template: configs.Template) -> tuple[F
     if not devices:
         why = "CUDA_VISIBLE_DEVICES names none." if frame.gpus else frame.driver.error or ""
         raise UserError(
-            f"fit needs a GPU to measure on. {why}\nWithout one, tuiwatch plan MODEL --train estimates.", FAILED
+            f"fit needs a GPU to measure on. {why}\nWithout one, add --simulate, or use tuiwatch plan MODEL --train.",
+            FAILED,
         )
     indices = {gpu.index for gpu in frame.gpus if gpu in devices}
     others = [(process, use) for process in frame.processes for use in process.gpus if use.index in indices]
@@ -109,7 +125,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--set", metavar="NAME=A,B", action="append", default=[], help="values for {NAME}; every combination is tried")
     add("--configs", metavar="FILE", help="named configurations, in TOML or JSON")
     add("--env", metavar="NAME=TEXT", action="append", default=[], help="an environment variable; may contain {NAME}")
-    add("--cards", metavar="SIZES", type=_cards, help="card sizes, such as 4GiB,8GiB (default: the GPU in use)")
+    add("--cards", metavar="SIZES", type=_cards, help="sizes or names, such as 24GiB,h100 (default: the GPU in use)")
+    add("--simulate", action="store_true", help="run on a simulated GPU (--cards is then 24GiB,80GiB by default)")
+    add("--gpus", metavar="N", type=parse_count, help="with --simulate, how many GPUs the command sees (default: 1)")
+    add("--side-effects", action="store_true", help="with --simulate, let the command write files and publish")
     add("--largest", metavar="NAME", help="find the largest whole {NAME} that fits")
     either = parser.add_mutually_exclusive_group().add_argument
     either("--steps", metavar="N", type=parse_count, default=3, help="optimizer steps per trial (default: 3)")
@@ -127,6 +146,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
     arguments = parse_before_command(parser, words)
+    if (arguments.gpus or arguments.side_effects) and not arguments.simulate:
+        parser.error("--gpus and --side-effects are for --simulate")
+    if (arguments.gpus or 0) > MOST_GPUS:
+        parser.error(f"a simulated machine has at most {MOST_GPUS} GPUs")
+    if arguments.simulate and not arguments.cards:
+        arguments.cards = _cards("24GiB,80GiB")
     if arguments.overhead is not None and not arguments.cards:
         parser.error("--overhead describes the cards of --cards, so it needs that too")
     return arguments
@@ -146,6 +171,8 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.overhead,
         arguments.force,
         arguments.logs,
+        (arguments.gpus or 1) * arguments.simulate,
+        arguments.side_effects,
     )
     result = fit(request)
     if arguments.json:
@@ -164,7 +191,17 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _cards(text: str) -> tuple[Card, ...]:
-    cards = {name: Card(name, parse_size_option(name)) for name in map(str.strip, text.split(","))}
+    cards = {name: _card(name) for name in map(str.strip, text.split(","))}
     if not all(card.total_bytes for card in cards.values()):
         raise argparse.ArgumentTypeError("a card of size 0 holds nothing")
     return tuple(cards.values())
+
+
+def _card(name: str) -> Card:
+    if model := named_card(name):
+        return Card(name, model.total_mib * MIB, model)
+    if name[:1].isalpha():
+        raise argparse.ArgumentTypeError(
+            f"no card is named {name[:40]!r}. Give its size, or one of: {', '.join(CARDS)}"
+        )
+    return Card(name, parse_size_option(name))

@@ -8,6 +8,7 @@ from tuiwatch.analysis.gpu_room import Fit
 from tuiwatch.analysis.oom.need import batch_that_fits
 from tuiwatch.model.holders import TensorShape, main_input
 from tuiwatch.model.job import Job, Stage
+from tuiwatch.simulator.cards import CardModel
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +24,8 @@ class TrialConfig:
 class Card:
     name: str
     total_bytes: int
+    model: CardModel | None = None
+    """This is set for a card that was given by its name, and for every card of a simulation."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +42,18 @@ class Verdict:
     @property
     def word(self) -> Fit | None:
         return None if self.fits is None else "does not fit" if not self.fits else "tight" if self.tight else "fits"
+
+
+@dataclass(frozen=True, slots=True)
+class Simulation:
+    """A `Simulation` holds what only a simulated trial has."""
+
+    card: Card
+    caveats: tuple[str, ...] = ()
+    held_back: tuple[str, ...] = ()
+    allowance_bytes: int = 0
+    """Verdicts leave this much for what the simulator could not see."""
+    overhead_is_given: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +91,15 @@ class Trial:
     verdicts: Mapping[str, Verdict] = field(default_factory=dict)
     varying: Job | None = None
     """This is the job's state, if its inputs varied in length and it was stopped before it had seen them all."""
+    out_of_memory: Mapping[str, Job] = field(default_factory=dict)
+    """This holds the job's state for each card on which it ran out of memory, by the card's name."""
+    simulation: Simulation | None = None
+
+    def room_bytes(self, card: Card) -> int:
+        """Return what PyTorch may reserve of a card."""
+        if (own := self.simulation) and card.model and not own.overhead_is_given:
+            return card.total_bytes - card.model.overhead_bytes - own.allowance_bytes
+        return card.total_bytes - (self.overhead_bytes or 0)
 
     @property
     def longest_input(self) -> TensorShape | None:
@@ -87,7 +111,7 @@ class Trial:
         if not (job and job.batches and given and verdict.fits and len(given.shape) == 2 and "int" in given.dtype):
             return None
         had_bytes = (self.peak_reserved_bytes or 0) + (verdict.headroom_bytes or 0)
-        room_bytes = min(had_bytes, card.total_bytes - (self.overhead_bytes or 0))
+        room_bytes = min(had_bytes, self.room_bytes(card))
         devices = tuple(replace(each, cap_bytes=room_bytes, total_bytes=2 * card.total_bytes) for each in job.devices)
         # Activations grow with the length as they do with the batch.
         return batch_that_fits(replace(job, devices=devices, batches=replace(job.batches, size=given.shape[1])))
@@ -116,6 +140,7 @@ class FitResult:
     trials: tuple[Trial, ...]
     searches: tuple[LargestValue, ...] = ()
     interrupted: bool = False
+    simulated: bool = False
 
     @property
     def never_evaluated(self) -> bool:

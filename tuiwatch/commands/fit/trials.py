@@ -6,7 +6,7 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -25,12 +25,12 @@ from tuiwatch.commands.fit.results import Card, Trial, TrialConfig
 from tuiwatch.commands.run.launch import HookOptions, Launch, prepare
 from tuiwatch.errors import UserError
 from tuiwatch.masking import mask_error, shortened
-from tuiwatch.model.frame import Frame
 from tuiwatch.model.gpu import Gpu
 from tuiwatch.model.job import SPAWNED, Allocator, Job, TrialReadings
 from tuiwatch.recording.last_states import read_last_states
 from tuiwatch.system import settings
 from tuiwatch.units import duration, plural, size
+from tuiwatch.wire.last_moments import page_path
 
 _POLL_S = 0.02
 _STRAGGLER_S = 20.0
@@ -44,6 +44,9 @@ _LOG_TAIL_BYTES = 8192
 # PyTorch's allocator never sees these failures, so only the log tells of them.
 _OTHER_OOMS = ("CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "CUDNN_STATUS_ALLOC_FAILED")
 
+Waiting = Callable[[list[Job]], None]
+"""This is called again and again while a trial runs, with the states of its processes."""
+
 
 class TrialRun(NamedTuple):
     jobs: list[Job]
@@ -52,16 +55,9 @@ class TrialRun(NamedTuple):
     timed_out: bool = False
 
 
-def _run_trial(
-    program: str,
-    argv: Sequence[str],
-    environment: Mapping[str, str],
-    directory: str,
-    log: str,
-    timeout_s: float | None,
-    waiting: Callable[[list[Job]], None],
-) -> TrialRun:
-    """Run a trial whose hooks leave their states in `directory`. Raise OSError if it cannot start."""
+def run_trial(launch: Launch, log: str, timeout_s: float | None, waiting: Waiting) -> TrialRun:
+    """Run a trial, and read the states that its hooks have left. Raise OSError if it cannot start."""
+    directory = launch.environment[settings.TRIAL]
     # Orphans then come to us, and not to init, so that they can be found.
     prctl = ctypes.CDLL(None).prctl
     prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -70,9 +66,9 @@ def _run_trial(
     try:
         with open(log, "wb") as output:
             process = subprocess.Popen(
-                argv,
-                executable=program,
-                env=environment,
+                launch.argv,
+                executable=launch.program,
+                env=launch.environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -83,11 +79,15 @@ def _run_trial(
         exit_status, timed_out = _wait(process, directory, timeout_s, waiting)
     finally:
         _end_all(process, others)
-    return TrialRun(read_last_states(directory)[0], exit_status, timed_out)
+    jobs = read_last_states(directory)[0]
+    for job in jobs:
+        with suppress(OSError):
+            os.unlink(page_path(job))
+    return TrialRun(jobs, exit_status, timed_out)
 
 
 def _wait(
-    process: "subprocess.Popen[bytes]", directory: str, timeout_s: float | None, waiting: Callable[[list[Job]], None]
+    process: "subprocess.Popen[bytes]", directory: str, timeout_s: float | None, waiting: Waiting
 ) -> tuple[int | None, bool]:
     began, first_end, seen = time.monotonic(), None, None
     jobs: list[Job] = []
@@ -107,7 +107,7 @@ def _wait(
         ):
             return None, False
         # The other ranks of one that has failed may wait for it for ever.
-        if stopped or any(job.ending and job.ending.error and job.rank is not None for job in jobs):
+        if stopped or any(job.state in ("failed", "killed") and job.rank is not None for job in jobs):
             first_end = first_end or now
             if now - first_end > _STRAGGLER_S:
                 return None, False
@@ -272,11 +272,16 @@ class FitRequest(NamedTuple):
     overhead_bytes: int | None
     force: bool
     logs: str | None
+    simulated_gpus: int = 0
+    """This is 0 unless the trials are simulated."""
+    side_effects: bool = False
 
 
 class TrialRunner:
-    def __init__(self, request: FitRequest, template: configs.Template, frame: Frame, reserve_bytes: int) -> None:
-        self._request, self._template, self._frame = request, template, frame
+    def __init__(
+        self, request: FitRequest, template: configs.Template, gpus: Sequence[Gpu], reserve_bytes: int
+    ) -> None:
+        self._request, self._template, self._gpus = request, template, gpus
         self._options, self._timeout_s = HookOptions(reserve_bytes), request.timeout_s
         self._count = 0
         self.place = ""
@@ -307,22 +312,25 @@ class TrialRunner:
         launch, log = self.launch(config), os.path.join(self.logs, f"{self._count}.log")
         title, began = f"[{self.place}] {config}" + (f", capped as on {card.name}" if card else ""), time.monotonic()
         with tempfile.TemporaryDirectory(prefix="tuiwatch.trial-") as directory, status_line() as show:
-            environment = launch.environment | {
-                settings.TRIAL: directory,
-                settings.TRIAL_STEPS: str(self._request.steps),
-                settings.TRIAL_CAP: str(cap_bytes or ""),
-            }
+            variables = {settings.TRIAL: directory, settings.TRIAL_STEPS: str(self._request.steps)}
+            launch = launch._replace(
+                environment=launch.environment | variables | {settings.TRIAL_CAP: str(cap_bytes or "")}
+            )
 
             def waiting(jobs: Sequence[Job]) -> None:
                 steps = max((job.step or 0 for job in jobs), default=0)
                 show(f"{title}: {duration(time.monotonic() - began)}, step {steps}")
 
             try:
-                ran = _run_trial(launch.program, launch.argv, environment, directory, log, self._timeout_s, waiting)
-                trial = trial_of(config, ran, log, self._frame.gpus, self._timeout_s)
+                trial = self.measure(config, card, launch, log, waiting)
             except OSError as error:
                 trial = Trial(config, "failed", log, f"it could not start: {error.strerror}")
         if self._request.overhead_bytes is not None and trial.overhead_bytes is not None:
-            trial = replace(trial, overhead_bytes=self._request.overhead_bytes)
+            allowance_bytes = trial.simulation.allowance_bytes if trial.simulation else 0
+            trial = replace(trial, overhead_bytes=self._request.overhead_bytes + allowance_bytes)
         say(f"{title}: {progress_words(trial)}")
         return trial
+
+    def measure(self, config: TrialConfig, card: Card | None, launch: Launch, log: str, waiting: Waiting) -> Trial:
+        ran = run_trial(launch, log, self._timeout_s, waiting)
+        return trial_of(config, ran, log, self._gpus, self._timeout_s)

@@ -1,6 +1,7 @@
 """This module decides which cards a configuration fits, and searches for the largest value that does."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from tuiwatch.analysis.gpu_room import allowance
@@ -15,16 +16,24 @@ _SURELY_TOO_MUCH = 1.05
 _MUCH_IN_PIECES = 0.05
 _LARGEST_VALUE = 1 << 24
 _FIRST_VALUES_MAY_FAIL = 2
+_MOST_GUESSES, _LONGEST_LEAP = 8, 64
 
 
 def verdict(trial: Trial, card: Card) -> Verdict | None:
-    """Judge a trial, or return None if its tensors would fit, but not with the cache that this run grew."""
+    """Judge a trial, or return None if only a run as on that card can tell."""
     if trial.overhead_bytes is None or trial.status == "failed":
         return Verdict(False if trial.status == "oom" else None)
-    limit_bytes = card.total_bytes - trial.overhead_bytes
+    if (
+        (own := trial.simulation)
+        and own.card.model
+        and card.model
+        and own.card.model.capability != card.model.capability
+    ):
+        return None  # PyTorch and the script may choose other kernels and types there.
+    limit_bytes = trial.room_bytes(card)
     allocated_bytes, reserved_bytes = _tensor_bytes(trial), trial.peak_reserved_bytes or 0
     if trial.status == "oom":
-        return Verdict(False if limit_bytes <= (trial.cap_bytes or 0) else None)
+        return Verdict(False) if limit_bytes <= (trial.cap_bytes or 0) else None if trial.simulation else Verdict(None)
     if trial.reason:
         return Verdict(False if allocated_bytes > limit_bytes else None)
     if reserved_bytes <= limit_bytes:
@@ -48,13 +57,29 @@ def _fragmentation(fitting: Trial, failing: Trial, ratio: float) -> int:
     return failing.in_pieces_bytes if would_fit and failing.in_pieces_bytes >= _MUCH_IN_PIECES * cap_bytes else 0
 
 
+def _guess(tried: Mapping[int, Trial], fitting: Sequence[int], failing: int | None, card: Card) -> int | None:
+    """Return the value at which the first stage would just fill the card, going by the last two that fitted."""
+    if len(fitting) < 2:
+        return None
+    (low, high), room_bytes = fitting[-2:], tried[fitting[-1]].room_bytes(card)
+    before, now = ({each.name: each.peak_allocated_bytes or 0 for each in tried[value].stages} for value in (low, high))
+    grown = {name: peak - before[name] for name, peak in now.items() if peak > before.get(name, peak)}
+    if not grown:
+        return None
+    reached = min(high + (room_bytes - now[name]) * (high - low) / size for name, size in grown.items())
+    # Once a guess has failed for the cache that it left out, the answer is probably not far below.
+    below = math.inf if failing is None else failing - max(1, (failing - high) // 8)
+    return max(high + 1, int(min(reached, below, _LONGEST_LEAP * high, _LARGEST_VALUE)))
+
+
 class TrialSearch:
     """A `TrialSearch` runs trials. Whenever it is interrupted, `trials` and `searches` hold all that is finished."""
 
     def __init__(self, run: RunTrial, cards: Sequence[Card], own_card: bool) -> None:
         """Set `own_card` if the one card is the GPU that the trials run on, with whatever else is on it."""
         self._run, self._cards, self._own_card = run, cards, own_card
-        self._overhead_bytes: int | None = None
+        self._measured: Trial | None = None
+        """This is the first trial of a search that has told the overhead."""
         self.trials: list[Trial] = []
         self.searches: list[LargestValue] = []
 
@@ -64,8 +89,12 @@ class TrialSearch:
         self.trials.append(replace(trial, verdicts={name: each or Verdict(None) for name, each in verdicts.items()}))
         for card in self._cards:
             if verdicts[card.name] is None:
-                settled = self._under_cap(config, card, trial.overhead_bytes or 0)[1]
-                self.trials[-1] = replace(trial, verdicts={**self.trials[-1].verdicts, card.name: settled})
+                (rerun, settled), last = self._under_cap(config, card, trial.room_bytes(card)), self.trials[-1]
+                ooms, reason = {**last.out_of_memory, **rerun.out_of_memory}, last.reason
+                if rerun.status == "failed" and not reason:
+                    reason = f"on {card.name}, {rerun.reason}"
+                verdicts_now = {**last.verdicts, card.name: settled}
+                self.trials[-1] = replace(last, verdicts=verdicts_now, out_of_memory=ooms, reason=reason)
 
     def search(self, config: TrialConfig, key: str, start: int, card: Card) -> None:
         """Find the largest value that fits: double it, bisect, and run the answer once more."""
@@ -84,6 +113,7 @@ class TrialSearch:
                 return
             if fits and value == fitting[-1]:
                 break
+            is_simulated = trial.simulation is not None
             if fits:
                 fitting.append(value)
             else:
@@ -94,8 +124,11 @@ class TrialSearch:
                 doubt = f"the search stops at {value}; does {key} change the memory at all?"
                 break
             value = 2 * value if failing is None else (fitting[-1] + failing) // 2
-            if value == 0:
+            # A simulated trial always ends the same, so it is not repeated. It can harm nothing, so the search leaps.
+            if value == 0 or (is_simulated and value == fitting[-1]):
                 break
+            if is_simulated and len(tried) < _MOST_GUESSES:
+                value = _guess(tried, fitting[1:], failing, card) or value
         largest = fitting[-1]
         in_pieces_bytes = (
             _fragmentation(tried[largest], tried[failing], failing / largest) if largest and failing else 0
@@ -114,21 +147,21 @@ class TrialSearch:
 
     def _probe(self, config: TrialConfig, card: Card) -> tuple[Trial, bool | None]:
         trial, found = None, None
-        if self._overhead_bytes is None or self._own_card:
+        if self._measured is None or self._own_card:
             trial = self._run(config, None, None)
-            found, self._overhead_bytes = self._verdict(trial, card), trial.overhead_bytes
+            found, self._measured = self._verdict(trial, card), None if trial.overhead_bytes is None else trial
         if trial is None or found is None:
-            trial, found = self._under_cap(config, card, self._overhead_bytes or 0)
+            room_bytes = self._measured.room_bytes(card) if self._measured else card.total_bytes
+            trial, found = self._under_cap(config, card, room_bytes)
         verdicts = {each.name: verdict(trial, each) or Verdict(None) for each in self._cards}
         self.trials.append(replace(trial, verdicts=verdicts | {card.name: found}))
         return self.trials[-1], found.fits
 
-    def _under_cap(self, config: TrialConfig, card: Card, overhead_bytes: int) -> tuple[Trial, Verdict]:
-        trial = self._run(config, card, max(1, card.total_bytes - overhead_bytes))
+    def _under_cap(self, config: TrialConfig, card: Card, room_bytes: int) -> tuple[Trial, Verdict]:
+        trial = self._run(config, card, max(1, room_bytes))
         if trial.status == "oom":
             # A run that fails early has loaded fewer libraries, so its own overhead says less than the cap does.
-            was_capped = trial.cap_bytes is None or trial.cap_bytes >= card.total_bytes - overhead_bytes
+            was_capped = trial.cap_bytes is None or trial.cap_bytes >= room_bytes or trial.simulation
             return trial, Verdict(False, rerun=True) if was_capped else Verdict(None)
         found = verdict(trial, card) or Verdict(None)
-        was_capped = trial.cap_bytes == card.total_bytes - overhead_bytes
-        return trial, replace(found, rerun=found.fits is not None and was_capped)
+        return trial, replace(found, rerun=found.fits is not None and trial.cap_bytes == room_bytes)

@@ -7,6 +7,7 @@ import shutil
 import signal
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import NamedTuple, NoReturn
 
@@ -61,6 +62,17 @@ def prepare_unhooked(command: Sequence[str]) -> Launch:
     given = settings.inherited_environment()
     argv = _arguments(command, given)
     return Launch(_program(argv[0], given), argv, given)
+
+
+def python_of(launch: Launch) -> str:
+    """Return the Python in which the command will probably run: itself, that of its #! line, or the active one."""
+    if _PYTHON.fullmatch(os.path.basename(launch.program)):
+        return os.path.abspath(launch.program)
+    with suppress(OSError), open(launch.program, "rb") as file:
+        named = re.match(r"#! ?(/\S+)", os.fsdecode(file.readline(1024)))
+        if named and _PYTHON.fullmatch(os.path.basename(named[1])):
+            return named[1]
+    return os.path.abspath(_interpreter(launch.environment))
 
 
 def execute(launch: Launch) -> NoReturn:

@@ -58,8 +58,7 @@ class LastState:
             if (path := self._stem + retention.suffix(job)) != self._path:
                 rest(partial(os.replace, self._path), path)
                 self._path = path
-            # Being terminated is the ordinary end of a helper, and of a trial.
-            is_over = job.ending or job.hook_fault or job.is_helper or os.environ.get(settings.TRIAL)
+            is_over = job.ending or job.hook_fault or job.is_helper  # Being terminated is a helper's ordinary end.
             self._kept = None if is_over else job
             if is_over or is_first:
                 self._moments.delete()

@@ -13,7 +13,7 @@ from tuiwatch.hook import threads
 from tuiwatch.hook.publish.descriptors import Socket
 from tuiwatch.hook.why.tracing import Tracing
 from tuiwatch.model.job import Job, Reading
-from tuiwatch.system import paths
+from tuiwatch.system import paths, settings
 from tuiwatch.wire.jobs import LONGEST_REQUEST_BYTES, HookRequest, message, request_in
 
 _MOST_VIEWERS = 32
@@ -53,6 +53,8 @@ class Server:
 
     def listen(self) -> None:
         """Bind, or bind again if a cleaner of /tmp has deleted the socket, or the job has closed it."""
+        if settings.SIMULATED in os.environ:  # No monitor, recording or alert may ever see a simulated job.
+            return
         if self._listener and self._listener.is_ours and os.path.exists(self._path):
             return
         directory = paths.claim_socket_directory(self._home)
