@@ -57,6 +57,7 @@ ON_THE_CPU = {
     "no handler for a crash": Case("own_handlers.py crash", 3, -signal.SIGSEGV),
     "its own exit code": Case("own_handlers.py exit", 3, 7),
     "faulthandler before torch": Case("own_handlers.py early", None, -signal.SIGSEGV, marks=FRESH),
+    "faulthandler by name": Case("own_handlers.py by-name", None, -signal.SIGSEGV, marks=FRESH),
     "faulthandler after torch": Case("own_handlers.py late", None, -signal.SIGSEGV),
     "faulthandler on a full stack": Case("own_handlers.py overflow", None, -signal.SIGSEGV, marks=FRESH),
     "faulthandler on and off": Case("own_handlers.py off", None, -signal.SIGSEGV),

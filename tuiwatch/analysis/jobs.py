@@ -134,11 +134,9 @@ class RankProcess(NamedTuple):
         process, frame = self.process, self.node.frame
         if not (process.job and frame and self.is_live) or process.is_unrelated_task:
             return False
-        if not process.hook_error and not process.job.is_starting:
+        if not process.hook_error and (process.job.stall or not process.job.is_starting):
             return process.job.stall is None or process.job.stall.is_doubtful
-        if not process.job.stall and any(
-            (each.recent_peak_bytes or 0) > each.allocated_bytes for each in process.devices
-        ):
+        if any((each.recent_peak_bytes or 0) > each.allocated_bytes for each in process.devices):
             return True
         loads = (gpu.utilization_percent or 0 for gpu in frame.gpus if gpu.index in process.gpu_indices)
         return (process.cpu_percent or 0) > _BUSY_CPU_PERCENT and max(loads, default=0) < _PINNED_GPU_PERCENT

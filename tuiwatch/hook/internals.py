@@ -190,8 +190,9 @@ def call_in_loader_workers(torch: Any, function: Callable[[], object]) -> None:
     _call_before(torch.utils.data._utils.signal_handling, "_set_worker_signal_handlers", function)
 
 
-def call_before_rendezvous(torch: Any, function: Callable[[], object]) -> None:
-    """Call a function as `init_process_group` begins to wait for the other ranks."""
+def call_before_long_waits(torch: Any, function: Callable[[], object]) -> None:
+    """Call a function before `init_process_group` waits for other ranks, and before a DataLoader begins an epoch."""
+    _call_before(torch.utils.data.dataloader, "_get_distributed_settings", function)
     _call_before(getattr(torch.distributed, "distributed_c10d", None), "rendezvous", function)
 
 
@@ -206,16 +207,14 @@ def _call_before(module: Any, name: str, function: Callable[[], object]) -> None
         setattr(module, name, after)
 
 
-def unfinished_collectives(torch: Any) -> Iterator[dict[str, Any]]:
-    """Yield the flight recorder's entries for the collectives that have not ended. It has none if it is off."""
+def recorded_collectives(torch: Any) -> Iterator[dict[str, Any]]:
+    """Yield the entries of PyTorch's flight recorder, which has none if it is off."""
     # Naming native frames would start addr2line.
     with_frames = not any(os.environ.get(name, "0") != "0" for name in _NATIVE_FRAMES)
     for name in ("_dump_nccl_trace", "_dump_fr_trace"):
         with suppress(AttributeError, TypeError, RuntimeError):  # Before PyTorch 2.4, neither takes these arguments.
-            entries = pickle.loads(getattr(torch._C._distributed_c10d, name)(True, with_frames, True)).get(
-                "entries", ()
-            )
-            yield from (each for each in entries if not each.get("retired") and each.get("state") != "completed")
+            dump = getattr(torch._C._distributed_c10d, name)
+            yield from pickle.loads(dump(True, with_frames, False)).get("entries", ())
 
 
 def is_first_batch(iterator: Any) -> bool:

@@ -34,6 +34,7 @@ from tuiwatch.hook.tracking.detection import Call
 from tuiwatch.hook.trial import TrialProbe
 from tuiwatch.hook.why.answers import Answers
 from tuiwatch.model.ending import Ending
+from tuiwatch.system import settings
 
 T = TypeVar("T")
 
@@ -116,16 +117,18 @@ class Hook:
     def end(self, in_flight: BaseException | None = None) -> None:
         with suppress(Exception):
             self.answers.close()
-        error = self.guarded(exits.final_error, in_flight)
+        final = self.guarded(exits.final_exit, in_flight) or exits.Exit(None)
+        exits.forget_exit()
         # Searching for an OOM's variables takes time, and the first rank to fail must not seem to be the last.
-        ending = self.guarded(exits.ending_by_exit, in_flight, Sources(self.state.started)) or Ending(time())
-        if outside := self.guarded(outside_oom, error):
+        ending = self.guarded(exits.ending_by_exit, final, Sources(self.state.started)) or Ending(time())
+        outside = self.guarded(outside_oom, final.runtime_error)
+        if outside or (final.is_own_error and settings.LAUNCH in os.environ):
             self.guarded(self.wake)
         if self.on and self.awake:
             self.guarded(self.state.detector.cut_short)
             self.guarded(self.state.count_at_exit)
             self.guarded(lambda: self._ooms.job_ends(ending.error, outside))
-        self._save_ending(partial(self._publisher.stop, ending, error))
+        self._save_ending(partial(self._publisher.stop, ending, final.error_id))
         self._stop_tracking()
         self._publisher.finish()
 
@@ -241,7 +244,7 @@ class Runtime:
             exits.notice_system_exit()
             signals.share_faulthandler()
             internals.call_in_loader_workers(torch, loader_workers.answer_parent)
-            internals.call_before_rendezvous(torch, partial(self._tell, bool))
+            internals.call_before_long_waits(torch, partial(self._tell, bool))
             hook.state.cuda.when_started(self._cuda_started)
 
     def _tell(self, method: Callable[..., object], *arguments: object) -> object:

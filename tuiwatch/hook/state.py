@@ -145,18 +145,20 @@ class State:
         stopped, start_up = self.progress.stall(sum(each.total_allocated_bytes for each in counters if each)), None
         if stopped and self.progress.step < START_UP_STEPS:
             has_optimizer = any(each() is not None for each in self.counter.registry.made_optimizers)
-            means_to_train = has_optimizer or self.progress.step > 0 or "backward" in self.stages.records
-            start_up = StartUp(means_to_train, self.stages.has_seen_any, self._job.group is not None)
+            has_trained = self.progress.step > 0 or "backward" in self.stages.records
+            start_up = StartUp(
+                has_optimizer or has_trained, has_trained, self.stages.has_seen_any, self._job.group is not None
+            )
         self._stalls.update(None if self.detector.graphs.is_capturing else stopped, start_up)
 
-    def ended(self, ending: Ending, error: BaseException | None, *, may_wait: bool) -> Job:
+    def ended(self, ending: Ending, error_id: int, *, may_wait: bool) -> Job:
         """Return the job with its ending. It keeps the stage in which the error arose, and a stall that it was in."""
         job = self.job(may_wait=may_wait)
         stage, stall = job.stage, job.stall
-        if error and ending.traceback:
+        if error_id and ending.traceback:
             *left_by, left = self.stages.left_by_error
             is_in_backward = any(each.function == "backward" and "/torch/" in each.file for each in ending.traceback)
-            stage = left if left_by == [id(error), job.step] else stage or ("backward" if is_in_backward else None)
+            stage = left if left_by == [error_id, job.step] else stage or ("backward" if is_in_backward else None)
         here = {(each.file, each.line) for each in ending.traceback}
         here |= {(each.code.co_filename, each.number) for each in stack(threading.main_thread().ident)}
         if stall and not (ending.traceback and stall.place and (stall.place.file, stall.place.line) in here):

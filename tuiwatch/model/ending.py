@@ -28,6 +28,8 @@ class Collective:
     number: int | None = None
     """This counts the collectives of its process group. It and `group` come from PyTorch's flight recorder."""
     group: str | None = None
+    calls: int | None = None
+    """The recorder holds this many calls from the same stack. A stray collective is a rare one."""
 
 
 @dataclass(frozen=True, slots=True)

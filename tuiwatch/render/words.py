@@ -25,7 +25,7 @@ _ABRUPT_CAUSES = {
     "limit": "",
     "ram": ", perhaps for lack of RAM: the kernel's OOM killer has ended a process in its cgroup since the job began",
     "reboot": ", and the machine started again soon afterwards",
-    "sigkill": ", with no exception, crash or signal that can be caught. That is SIGKILL, unless native code exited",
+    "sigkill": ", with no exception, crash or SIGTERM. It probably got SIGKILL, or else native code exited",
     "unknown": ", with no exception or normal exit. It was killed, or it crashed: see its log",
 }
 

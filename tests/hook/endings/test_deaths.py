@@ -104,7 +104,7 @@ def test_a_kill_from_outside_has_the_true_step_and_claims_no_more_than_is_known(
     document, text = report()
     [rank] = document["ranks"]
     assert (rank["state"], rank["step"], rank["stage"], rank["ending"]["signal"]) == ("killed", 96, None, None)
-    assert "That is SIGKILL, unless native code exited" in text and "at least" not in text
+    assert "It probably got SIGKILL" in text and "at least" not in text
 
 
 @pytest.mark.parametrize(("death", "status", "name"), [(WAIT, None, "SIGKILL"), ("libc._exit(7)", 7, None)])
@@ -252,3 +252,32 @@ def test_a_damaged_file_of_last_moments_still_gives_a_report(start, damage):
     next(Path(paths.last_state_directory()).glob("*.moments")).write_bytes(damage)
     document, text = report()
     assert document["ranks"][0]["state"] == "killed" and "ended abruptly" in text and "\x1b" not in text
+
+
+def test_an_error_in_a_loader_worker_has_its_own_message_and_line_even_before_any_model(script):
+    source = """
+        import torch
+        torch.multiprocessing.set_start_method("fork")
+        def read(rows):
+            open("missing.png")
+        next(iter(torch.utils.data.DataLoader(range(9), num_workers=1, collate_fn=read)))
+    """
+    script(source, launcher=(TUIWATCH, "run")).finish(1)
+    ending = report()[0]["ranks"][0]["ending"]
+    assert (
+        "missing.png" in ending["error"] and "worker" in ending["error"] and own_lines(ending) == ["<module>", "read"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("source", "status", "words"),
+    [
+        ("open('data.csv')", 1, "FileNotFoundError: No such file or directory: data.csv"),
+        ("torch.nn.Linear(1, 1); import code; code.InteractiveInterpreter().runsource('1 / 0')", 0, "exit status 0"),
+        ("torch.nn.Linear(1, 1)\nclass SIGTERMException(SystemExit): pass\nraise SIGTERMException", 0, "for SIGTERM"),
+    ],
+    ids=["before any model", "a console's old error", "as Lightning stops"],
+)
+def test_other_endings(script, source, status, words):
+    script(f"import torch; {source}", launcher=(TUIWATCH, "run")).finish(status)
+    assert words in report()[1]

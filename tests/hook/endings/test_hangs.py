@@ -105,6 +105,16 @@ def test_ranks_in_different_collectives_are_named_live_and_afterwards(start, nod
 
 
 @needs_torch(2, 14)
+def test_of_two_ranks_that_have_come_equally_far_the_one_in_the_rare_collective_is_blamed(start):
+    source = RANKS.format(watch="", odd="pass", step=0, rank=0).replace(
+        "    dist.all_reduce(", "    step == 20 and rank == 1 and dist.barrier()\n    dist.all_reduce("
+    )
+    job = start(source, TUIWATCH, "run", *TORCHRUN)
+    saved(2, lambda each: each.stall and each.stall.collective and each.stall.collective.calls and each.step == 20)
+    assert after_the_end(job)[0]["worst_rank"] == 1
+
+
+@needs_torch(2, 14)
 def test_the_flight_recorder_finds_a_collective_that_the_main_thread_has_left_and_the_alert_keeps_it(start, tmp_path):
     # Like a rank under NCCL, rank 0 begins a collective, goes on, and spins.
     source = """
@@ -177,6 +187,9 @@ LOOK_ALIKES = {
     "a compile": "while True: pass",
     "a model that loads": "kept = []\n    while not time.sleep(0.2): kept.append(b'w' * 5 * MIB)",
     "a prompt": "input()",
+    "a pool": "import concurrent.futures as it; it.ThreadPoolExecutor().submit(time.sleep, 600).result()",
+    "a pipe": "import subprocess; subprocess.Popen(['cat'], stdout=-1, stdin=-1).stdout.read()",
+    "a poll": "while not os.path.exists('data'): time.sleep(0.5)",
 }
 
 

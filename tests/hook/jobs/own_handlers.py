@@ -2,6 +2,7 @@
 
 import ctypes
 import faulthandler
+import multiprocessing
 import os
 import signal
 import sys
@@ -10,6 +11,8 @@ import time
 how = sys.argv[1]
 if how == "early":
     faulthandler.enable(all_threads=False)
+if how == "by-name":
+    from faulthandler import enable, register
 
 import torch  # noqa: E402
 from common import mlp, train  # noqa: E402
@@ -25,6 +28,12 @@ def send(number):
     """Signal this process from native code, as another process would."""
     libc.kill(os.getpid(), number)
     time.sleep(0.2)
+
+
+def write_and_exit():
+    file = open("result", "w")  # noqa: SIM115, since it is to be flushed only as its frame is freed
+    file.write("result")
+    sys.exit(0)
 
 
 def then_die(number, _):
@@ -52,9 +61,15 @@ if how == "handlers":
     say(os.waitpid(child, 0)[1])
     signal.signal(signal.SIGTERM, then_die)
     send(signal.SIGTERM)
+elif how == "by-name":
+    enable(all_threads=False), register(signal.SIGUSR1, all_threads=False)
+    time.sleep(1.2)
+    send(signal.SIGUSR1)
 elif how == "term":
     send(signal.SIGTERM)
 elif how == "exit":
+    (child := multiprocessing.get_context("fork").Process(target=write_and_exit)).start(), child.join()
+    say(os.path.getsize("result"))
     error = SystemExit(1)
     error.code += 6
     raise error

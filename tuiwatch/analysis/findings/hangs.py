@@ -54,7 +54,7 @@ def stalled(frame: Frame, jobs: Sequence[DistributedJob] | None = None) -> Itera
         elif ranks and ranks.lacks_rank_0:
             advice = "Check whether rank 0 is still at work, on its host.", ""
         else:
-            advice, severity = _advice(job, stall), "serious"
+            advice, severity = _advice(stall), "serious"
         gpus, message = tuple(process.gpu_indices), _stall_words(job, stall, with_code=True)
         found = Finding("stalled", process.pid, gpus, message, *advice, severity)
         yield found._replace(message_without_code=_stall_words(job, stall, with_code=False))
@@ -98,12 +98,12 @@ def _stall_words(job: Job, stall: Stall, *, with_code: bool) -> str:
     return f"{text}."
 
 
-def _advice(job: Job, stall: Stall) -> tuple[str, str]:
+def _advice(stall: Stall) -> tuple[str, str]:
     if stall.worker:
         return "Check what the worker waits for at that line.", "With timeout= in the DataLoader, it fails instead."
     if stall.collective:
         return "Look for a rank that is in another collective, or in none.", "If there is none, check the network."
-    return f"Check what it waits for at that line{'' if job.rank is None else ', which may be another rank'}.", ""
+    return "Check what it waits for at that line.", ""
 
 
 def ranks_behind(ranks: DistributedJob) -> Iterator[Finding]:
@@ -148,7 +148,7 @@ def _held_up_by(late: _StalledRank, others: Sequence[_StalledRank]) -> Finding:
     advice = "Look for work that only this rank does there, such as loading data."
     if stall.collective:
         message += f", in {_collective_words(stall)}"
-        advice = "Every rank must call the same collectives in the same order: look for a condition around that line."
+        advice = "Every rank must call the same collectives in the same order: look for a condition around these lines."
     else:
         message += f", at {where(stall.place)}" if stall.place else ""
         message += ", in no collective" if awaited else ""
@@ -175,16 +175,18 @@ def _laggards(stopped: Sequence[_StalledRank]) -> list[_StalledRank]:
     few = [each for each, wait in zip(stopped, waits, strict=True) if 2 * counts[wait] < len(stopped)]
     if not outside and 0 < len(few) < len(stopped):
         return few
-    positions = [_position(each.job) for each in stopped]
-    if len(set(positions)) > 1 and (outside or len(counts) > 1):
+    if len(counts) == 1 and not outside:
+        return []
+    rarities = [(each.stall.collective and each.stall.collective.calls) or 0 for each in stopped]
+    positions = [(*_position(each.job), rarity) for each, rarity in zip(stopped, rarities, strict=True)]
+    if len(set(positions)) > 1:
         return [each for each, position in zip(stopped, positions, strict=True) if position == min(positions)]
-    if outside or len(counts) == 1:
-        return few
-    return [each for each, wait in zip(stopped, waits, strict=True) if wait == waits[0]]
+    # Nothing tells which of two collectives is the stray one, so the finding names both.
+    return few if outside else [each for each, wait in zip(stopped, waits, strict=True) if wait == waits[0]]
 
 
 def _is_in_collective(stall: Stall) -> bool:
-    return bool(stall.collective or (stall.innermost and "/distributed/" in stall.innermost.file))
+    return bool(stall.collective or (stall.innermost and "torch/distributed/" in stall.innermost.file))
 
 
 def _position(job: Job) -> tuple[int, ...]:

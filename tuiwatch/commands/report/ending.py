@@ -79,7 +79,11 @@ def _blame(summary: Summary) -> str | None:
         return None
     if worst in (Trouble.LOST_PEER, Trouble.WAITED) and summary.worst_rank is not None:
         what = "It waited in vain for" if worst == Trouble.WAITED else "Its error says that it lost"
-        return f"{what} another rank, so look for the cause there."
+        left = [rank.job for rank in summary.ranks if rank.state == "ended" and rank.job.time <= shown.job.time + 1]
+        early = "".join(f" Rank {job.rank} had ended at step {job.step}, with no error." for job in left[:1])
+        return f"{what} another rank, so look for the cause there.{early}"
+    if worst == Trouble.OWN_ERROR and worst in others:
+        return f"It was the first of {others.count(worst) + 1} ranks to fail on their own."
     if worst == Trouble.KILLED and worst in others:
         return f"{others.count(worst) + 1} ranks ended abruptly, and which went first is not known."
     if worst == Trouble.TERMINATED and (worst in others or Trouble.WAITED in others):

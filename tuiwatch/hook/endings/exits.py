@@ -4,15 +4,17 @@ import ctypes
 import functools
 import gc
 import os
+import re
 import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from time import time
 from types import TracebackType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from tuiwatch.hook import call_stack
 from tuiwatch.hook.call_stack import CodeLine, Sources
@@ -22,7 +24,27 @@ from tuiwatch.model.ending import Ending, signal_name
 
 _OUTERMOST, _INNERMOST = 20, 60
 
-_uncaught_exit: list[tuple[BaseException, TracebackType | None]] = []
+# DataLoader and DataParallel raise a worker's error again, with its traceback as text.
+_RAISED_AGAIN = re.compile(r"Caught \w+ (in [^\n]*?)\.?\nOriginal (Traceback.*)", re.DOTALL)
+_FRAME = re.compile(r'(?m)^  File "(.*)", line (\d{1,9}), in (.*)$')
+
+
+class Exit(NamedTuple):
+    """An `Exit` describes the exception that ends the job. It holds no frame, whose files would then stay unflushed."""
+
+    status: int | None
+    text: str | None = None
+    lines: Sequence[CodeLine] = ()
+    worker_frames: Sequence[tuple[str, str, str]] = ()
+    error_id: int = 0
+    handled_signal: str | None = None
+    runtime_error: RuntimeError | None = None
+    """This is kept since it may tell of a lack of memory outside PyTorch's allocator."""
+    is_own_error: bool = False
+    """This is false for an exit, for Ctrl-C, and for a launcher's error that only tells of its child's."""
+
+
+_uncaught_exit: list[Exit] = []
 forget_exit = _uncaught_exit.clear
 
 
@@ -38,7 +60,7 @@ def notice_system_exit() -> None:
         if (reader := get_frame().f_back) is None or reader.f_code.co_name == "_bootstrap":
             with suppress(Exception):
                 if threading.get_native_id() == os.getpid():
-                    _uncaught_exit[:] = [(error, error.__traceback__ if reader else _traceback_of(error))]
+                    _uncaught_exit[:] = [_described(error, error.__traceback__ if reader else _traceback_of(error))]
         return slot.__get__(error)
 
     gc.get_referents(vars(SystemExit))[0]["code"] = property(code, slot.__set__, slot.__delete__)
@@ -64,46 +86,73 @@ def _traceback_of(error: BaseException) -> TracebackType | None:
     return next((each for each in young if each.tb_frame.f_back is None), error.__traceback__)
 
 
-def final_error(in_flight: BaseException | None = None) -> BaseException | None:
-    """Return the error with which the job is ending. A job that logs one and exits with a status ends with that one."""
-    error = in_flight or (_uncaught_exit[0][0] if _uncaught_exit else None)
-    if isinstance(error, SystemExit):
-        is_after_error = _status(error) and isinstance(error.code, int) and isinstance(error.__context__, Exception)
-        return error.__context__ if is_after_error else error
-    is_interactive = hasattr(sys, "ps1") or "ipykernel" in sys.modules
-    return error or (None if is_interactive else getattr(sys, "last_value", None))
-
-
-def ending_by_exit(in_flight: BaseException | None, sources: Sources) -> Ending:
-    """Return the ending of a job whose Python is shutting down. `in_flight` is an error that is still on its way up."""
-    if (error := final_error(in_flight)) is None:
-        return Ending(time(), status=0)
-    last, whole = _uncaught_exit[0] if _uncaught_exit and not in_flight else (in_flight or error, None)
-    frames = traceback.walk_tb(whole if whole and error is last else error.__traceback__)
-    lines = [CodeLine(frame.f_code, number) for frame, number in frames]
-    status = _status(last) if isinstance(last, SystemExit) else 1
+def _described(error: BaseException, whole: TracebackType | None) -> Exit:
+    """Describe an exception. A job that logs an error and exits with a status has ended with that error."""
+    status, text, worker_frames = _status(error) if isinstance(error, SystemExit) else 1, None, []
+    if (
+        isinstance(error, SystemExit)
+        and status
+        and isinstance(error.code, int)
+        and isinstance(error.__context__, Exception)
+    ):
+        error = error.__context__
+        whole = error.__traceback__
+    kind = type(error)
     if isinstance(error, SystemExit):
         text = f"SystemExit: {_first_line(error.code)}" if status else None
-        return _ending(lines, sources, text, status)
-    first = next((each for each in error.args if isinstance(each, str)), "")
-    text = f"{type(error).__name__}: {_first_line(first)}".rstrip(": ")
-    if type(error) is KeyboardInterrupt and not in_flight:
-        return _ending(lines, sources, text, None, "SIGINT")
-    return _ending(lines, sources, text, status)
+    else:
+        first = next((each for each in error.args if isinstance(each, str)), next(iter(error.args), ""))
+        if isinstance(error, OSError) and isinstance(error.filename, str):
+            first = f"{error.strerror}: {error.filename}"
+        if isinstance(first, str) and (again := _RAISED_AGAIN.match(first)):
+            worker_frames, said = _FRAME.findall(again[2]), re.findall(r"(?m)^[\w.]+: (.*)", again[2])
+            first = f"{''.join(said[-1:])} ({again[1]})".lstrip()
+        text = f"{kind.__name__}: {_first_line(first)}".rstrip(": ")
+    lines = [CodeLine(frame.f_code, number) for frame, number in traceback.walk_tb(whole)]
+    is_of_a_child = kind.__module__.startswith(("torch.distributed.elastic", "torch.multiprocessing", "subprocess"))
+    return Exit(
+        status,
+        text,
+        lines,
+        worker_frames,
+        id(error),
+        "SIGTERM" if kind.__name__ == "SIGTERMException" else None,  # Lightning raises this after its handler has run.
+        error if isinstance(error, RuntimeError) else None,
+        isinstance(error, Exception) and not is_of_a_child,
+    )
+
+
+def final_exit(in_flight: BaseException | None) -> Exit:
+    """Return how Python is ending. `in_flight` is an error that is still on its way up."""
+    if in_flight:
+        return _described(in_flight, in_flight.__traceback__)
+    if _uncaught_exit:
+        return _uncaught_exit[0]
+    error, whole = getattr(sys, "last_value", None), getattr(sys, "last_traceback", None)
+    # A console inside the job sets these too, for an error that has ended nothing.
+    if error is None or hasattr(sys, "ps1") or "ipykernel" in sys.modules or (whole and whole.tb_frame.f_back):
+        return Exit(0)
+    described = _described(error, whole)
+    return described._replace(status=None) if type(error) is KeyboardInterrupt else described
+
+
+def ending_by_exit(final: Exit, sources: Sources) -> Ending:
+    ending = _ending(final, sources, "SIGINT" if final.status is None else None)
+    in_worker = tuple(sources.line(file, int(line), name) for file, line, name in final.worker_frames[-_INNERMOST:])
+    return replace(ending, traceback=ending.traceback + in_worker)
 
 
 def ending_here(sources: Sources, status: int | None, number: int | None) -> Ending:
     """Return the ending of a job that is about to call `os._exit` or exec, or to send itself a signal."""
     lines = call_stack.stack()[::-1] if number or status is not None else []
-    return _ending(lines, sources, None, status, signal_name(number) if number else None)
+    return _ending(Exit(status, lines=lines), sources, signal_name(number) if number else None)
 
 
-def _ending(
-    lines: list[CodeLine], sources: Sources, error: str | None, status: int | None, by_signal: str | None = None
-) -> Ending:
-    handlers = call_stack.signal_handlers()
-    handled = next((handlers[line.code] for line in lines if line.code in handlers), None)
-    lines = [line for line in lines if not call_stack.is_ours(line)] if error or status or by_signal or handled else []
+def _ending(final: Exit, sources: Sources, by_signal: str | None) -> Ending:
+    handlers, status, error = call_stack.signal_handlers(), final.status, final.text
+    handled = next((handlers[line.code] for line in final.lines if line.code in handlers), final.handled_signal)
+    is_telling = error or status or by_signal or handled
+    lines = [line for line in final.lines if is_telling and not call_stack.is_ours(line)]
     lines = lines[:_OUTERMOST] + lines[_OUTERMOST:][-_INNERMOST:]
     places = tuple(sources.line(line.code.co_filename, line.number or 0, line.code.co_name) for line in lines)
     killed = bool(by_signal) and not error

@@ -30,6 +30,12 @@ _FAULTS = [signal.Signals[name] for name in CRASHES]
 _HARMLESS = {"SIGCHLD", "SIGCONT", "SIGURG", "SIGWINCH", "SIGSTOP", "SIGTSTP", "SIGTTIN", "SIGTTOU"}
 _FATAL = {each for each in signal.Signals if each.name not in _HARMLESS}
 
+# A job that has taken one of these functions by its name would call it unseen, so then we leave that part alone.
+_IN_USE = {
+    name
+    for name in ("enable", "register")
+    if sys.getrefcount(getattr(faulthandler, name)) > sys.getrefcount(vars(faulthandler)["_sigsegv"])
+}
 _enable = functools.partial(faulthandler.enable, **{"c_stack": False} if sys.version_info >= (3, 14) else {})
 # Reading the frames of threads that are running could crash, and so change the exit status.
 _register = functools.partial(faulthandler.register, all_threads=False, chain=True)
@@ -55,9 +61,9 @@ def write_tracebacks_to(descriptors: Mapping[int | None, int]) -> None:
     list(only_if(call(_ours.__contains__, None), call(_enable, descriptors[None])))
     for number in _FAULTS:
         take = _if_default(number, take)
-    list(only_if(map(not_, call(_is_enabled)), take))
+    list(only_if(["enable" not in _IN_USE], only_if(map(not_, call(_is_enabled)), take)))
     # The kernel spares a container's first process every signal for which it has no handler.
-    for number in SIGNALS if os.getpid() != 1 else ():
+    for number in SIGNALS if os.getpid() != 1 and "register" not in _IN_USE else ():
         register = functools.partial(_register, number, descriptors[number])
         list(only_if(call(_ours.__contains__, number), call(register)))
         action = _Action()

@@ -68,9 +68,9 @@ class Publisher:
         job = self._last or self._state.bare_job()
         self._save(replace(job, hook_fault=fault, hook_traceback=traceback), _BRIEF_WAIT_S)
 
-    def stop(self, ending: Ending, error: BaseException | None) -> None:
+    def stop(self, ending: Ending, error_id: int) -> None:
         self._stopped = True
-        job = self._state.ended(ending, error, may_wait=True)
+        job = self._state.ended(ending, error_id, may_wait=True)
         # A card on which no context could open is known only from its OOM.
         unopened = [each.oom.allocator for each in job.events if each.oom and not job.device(each.device)]
         self._save(self._publish(replace(job, devices=(*job.devices, *unopened))), _EXIT_WAIT_S)
@@ -78,7 +78,7 @@ class Publisher:
     def pause(self, ending: Ending) -> None:
         """Publish an ending that `resume` can take back."""
         self._paused = True
-        self._save(self._publish(self._state.ended(ending, None, may_wait=False)), _EXIT_WAIT_S)
+        self._save(self._publish(self._state.ended(ending, 0, may_wait=False)), _EXIT_WAIT_S)
 
     def amend(self, ending: Ending) -> None:
         """Replace a good ending that was saved before the process had learned of its failure."""

@@ -7,10 +7,11 @@ there it counts only if the job waits for itself: in a collective, for its loade
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import takewhile
 from time import monotonic, time
 from typing import Any, NamedTuple
 
-from tuiwatch.allocation_lines import is_above_torch, users_place
+from tuiwatch.allocation_lines import is_above_torch, is_users_file, users_place
 from tuiwatch.hook import internals
 from tuiwatch.hook.call_stack import Sources, thread_stacks
 from tuiwatch.hook.identity import has_process_group
@@ -22,13 +23,15 @@ from tuiwatch.model.holders import SourceLine, ThreadStack
 _MOST_THREADS, _MOST_FRAMES = 6, 60
 _COLLECTIVES, _LOADER = "/torch/distributed/distributed_c10d.py", "/torch/utils/data/dataloader.py"
 _OUTSIDE = re.compile(r"/(socket|ssl|selectors|subprocess|cmd|getpass)\.py$|/(filelock|zmq|grpc|asyncio|uvloop)/")
-_READS_OUTSIDE = re.compile(r"\b(input\(|stdin\b|recv\w*\(|flock\(|lockf\(|system\()")
+_POOLS = re.compile(r"/concurrent/futures/_base\.py$|/multiprocessing/(pool|popen_\w+)\.py$|/joblib/")
+_READS_OUTSIDE = re.compile(r"\b(input\(|stdin\b|stdout\b|recv\w*\(|flock\(|lockf\(|system\()")
 
 
 class StartUp(NamedTuple):
     """A `StartUp` holds what is known of a job that has taken too few steps to have a pace."""
 
     means_to_train: bool
+    has_trained: bool
     has_evaluated: bool
     is_rank: bool
 
@@ -69,8 +72,9 @@ class StallCheck:
     def _collective(self, frames: Sequence[SourceLine], sources: Sources) -> Collective | None:
         """Return the oldest collective that has long been unfinished, or else the one that the main thread is in."""
         called = next((each.function for each in reversed(frames) if each.file.endswith(_COLLECTIVES)), None)
-        entries = internals.unfinished_collectives(self._torch) if has_process_group() else ()
-        old = (each for each in entries if time() - each.get("time_created_ns", 0) / 1e9 > steps.STALL_S / 2)
+        entries = [*internals.recorded_collectives(self._torch)] if has_process_group() else []
+        unfinished = (each for each in entries if not each.get("retired") and each.get("state") != "completed")
+        old = (each for each in unfinished if time() - each.get("time_created_ns", 0) / 1e9 > steps.STALL_S / 2)
         if (entry := min(old, key=lambda each: each.get("time_created_ns", 0), default=None)) is None:
             return Collective(called, users_place(frames)) if called else None
         began = [sources.line(each["filename"], each["line"], each["name"]) for each in entry.get("frames", ())]
@@ -78,7 +82,8 @@ class StallCheck:
         name = name or str(entry.get("profiling_name", "a collective")).rpartition(":")[2].strip("_")
         number = entry.get("p2p_seq_id" if entry.get("is_p2p") else "collective_seq_id")
         group = None if entry.get("is_p2p") else str(entry.get("process_group", [""])[0])
-        return Collective(name, users_place(began) or users_place(frames), number, group)
+        calls = sum(each.get("frames") == entry.get("frames") for each in entries) if began else None
+        return Collective(name, users_place(began) or users_place(frames), number, group, calls)
 
 
 def _at_start_up(stall: Stall, start_up: StartUp) -> Stall | None:
@@ -90,10 +95,18 @@ def _at_start_up(stall: Stall, start_up: StartUp) -> Stall | None:
         return None
     if stall.worker:
         return None if _waits_outside(stall.worker.frames) else stall
-    if start_up.means_to_train or _is_in(main, _LOADER):
-        return None if _waits_outside(main) else stall
-    may_be_awaited = start_up.is_rank and not any(_waits_outside(each.frames) for each in stall.threads)
-    return replace(stall, may_be_idle=True) if may_be_awaited else None
+    # A logging library's threads always wait for the network. Only the job's own threads tell of a download.
+    own = (
+        each
+        for each in stall.threads[1:]
+        if not start_up.means_to_train or any(is_users_file(line.file) for line in each.frames)
+    )
+    if any(map(_waits_outside, (main, *(each.frames for each in own)))):
+        return None
+    may_poll = not start_up.has_trained and bool(main) and "sleep(" in main[0].code
+    if (start_up.means_to_train and not may_poll) or _is_in(main, _LOADER):
+        return stall
+    return replace(stall, may_be_idle=True) if start_up.is_rank else None
 
 
 def _is_in(frames: Sequence[SourceLine], file: str) -> bool:
@@ -105,7 +118,9 @@ def _has_own_code(frames: Sequence[SourceLine]) -> bool:
 
 
 def _waits_outside(frames: Sequence[SourceLine]) -> bool:
-    """Tell whether a thread waits for the network, a person or another program."""
+    """Tell whether a thread waits for the network, a person, another program, or a pool that may wait for those."""
+    if any(_POOLS.search(each.file) for each in takewhile(lambda line: not is_users_file(line.file), frames[:4])):
+        return True
     if not frames or any("/multiprocessing/" in each.file for each in frames[:2]):
         return False
     return bool(_OUTSIDE.search(frames[0].file) or _READS_OUTSIDE.search(frames[0].code))
