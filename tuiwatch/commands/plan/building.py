@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from tuiwatch.commands.plan import internals
-from tuiwatch.commands.plan.config import ModelConfig, as_user_error, read_config, require
+from tuiwatch.commands.plan.config import BeyondPlan, ModelConfig, as_user_error, read_config, require
 from tuiwatch.commands.plan.quantization import applying, formats
 from tuiwatch.errors import UserError
 
@@ -163,12 +163,12 @@ def _config_class(transformers: Any, source: ModelConfig, named: Any, remote: An
     if source.values.get("auto_map") and not remote:
         raise UserError(f"{source.label} needs its own Python code to run. If you trust it, add --trust-remote-code.")
     if model_type is not None:
-        raise UserError(
+        raise BeyondPlan(
             f"{source.label}: unknown architecture {model_type!r} in transformers {transformers.__version__}. "
             "Check model_type, upgrade transformers, or give file.py:function."
         )
     if named is None:
-        raise UserError(f"{source.label} names no known architecture: it has no model_type.")
+        raise BeyondPlan(f"{source.label} names no known architecture: it has no model_type.")
     return named.config_class
 
 
@@ -182,4 +182,4 @@ def _class_with_head(transformers: Any, config: Any, label: str) -> Any:
         if type(config) in kinds:
             kind = kinds[type(config)]
             return kind[0] if isinstance(kind, tuple | list) else kind
-    raise UserError(f"{label}: transformers has no model class for {config.model_type!r}. Name one in architectures.")
+    raise BeyondPlan(f"{label}: transformers has no model class for {config.model_type!r}. Name one in architectures.")

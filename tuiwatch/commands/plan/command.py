@@ -6,7 +6,7 @@ It needs no GPU, and downloads no weights.
 import argparse
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import fields
 from typing import Any
@@ -14,6 +14,7 @@ from typing import Any
 from tuiwatch.cli.console import status_line
 from tuiwatch.cli.options import add_output, explained, number
 from tuiwatch.cli.output import emit, json_text, needs_ascii
+from tuiwatch.commands.plan.config import TRY_YOUR_SCRIPT
 from tuiwatch.commands.plan.gpus import local_rooms, parse_gpus
 from tuiwatch.commands.plan.output import plan_document, plan_text
 from tuiwatch.commands.plan.plan import PlanRequest, plan_model
@@ -110,12 +111,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--input-shape", metavar="SHAPE", type=_shape, help="shape of one non-text sample, such as 3x224x224")
     add("--largest", choices=("batch", "seq"), help="find the largest that fits")
     optimizers = f"{', '.join(OPTIMIZERS)} (default: adamw)"
-    add("--optimizer", metavar="NAME", type=_optimizer, choices=OPTIMIZERS, help=optimizers)
+    add("--optimizer", metavar="NAME", type=_optimizer, help=optimizers)
     add("--accumulate", metavar="N", type=_count, help="batches per optimizer step (default: 1)")
     add("--autocast", metavar="DTYPE", nargs="?", const="bf16", type=_half_dtype, help="bf16 (the default) or fp16")
     add("--checkpointing", action="store_true", help="recompute each block in backward")
     add("--selective-checkpointing", action="store_true", help="recompute all but attention and every second matmul")
-    add("--shard", type=str.lower, choices=_SHARDS, help="how the ranks share the work")
+    add("--shard", type=_shard, choices=_SHARDS, help="how the ranks share the work")
     add("--ranks", metavar="N", type=_ranks, help="GPUs in all (default: those of --gpus)")
     add("--bucket", metavar="N", type=_elements, help="ZeRO's reduce_bucket_size, in elements (default: 5e8)")
 
@@ -201,7 +202,17 @@ def _half_dtype(text: str) -> str | None:
 
 
 def _optimizer(text: str) -> str:
-    return ALIASES.get(text.lower(), text.lower())
+    return _one_of(OPTIMIZERS, ALIASES.get(text.lower(), text.lower()))
+
+
+def _shard(text: str) -> str:
+    return _one_of(_SHARDS, text.lower())
+
+
+def _one_of(known: Collection[str], name: str) -> str:
+    if name not in known:
+        raise argparse.ArgumentTypeError(f"expected one of {', '.join(known)}, not {name[:40]!r}.\n{TRY_YOUR_SCRIPT}")
+    return name
 
 
 def _names(text: str) -> str:

@@ -17,6 +17,8 @@ from typing import Any
 from tuiwatch.errors import FAILED, UserError, install_extra
 from tuiwatch.units import MIB
 
+TRY_YOUR_SCRIPT = "To size your own script with no GPU, run: tuiwatch fit --simulate -- python train.py"
+
 _LONGEST_REASON = 400
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _HUB_TIMEOUT_S = 5
@@ -31,6 +33,13 @@ _DIMENSION = re.compile(
 )
 
 
+class BeyondPlan(UserError):
+    """`plan` cannot express this set-up, though a simulated run of the user's own script can."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"{reason}\n{TRY_YOUR_SCRIPT}")
+
+
 def require(name: str) -> Any:
     """Import a library of the `plan` extra, or a module of one, or else say how to install it."""
     try:
@@ -41,14 +50,14 @@ def require(name: str) -> Any:
 
 
 @contextmanager
-def as_user_error(what: str) -> Iterator[None]:
+def as_user_error(what: str, kind: type[UserError] = BeyondPlan) -> Iterator[None]:
     """Turn whatever the user's own code or config raises into a UserError that begins with `what`."""
     try:
         yield
     except UserError:
         raise
     except (Exception, SystemExit) as error:
-        raise UserError(f"{what}: {_error_summary(error)}") from error
+        raise kind(f"{what}: {_error_summary(error)}") from error
 
 
 def _error_summary(error: BaseException) -> str:
@@ -111,7 +120,7 @@ def _check_sizes(values: dict[str, Any], where: str) -> None:
 
 def _download(name: str) -> Path:
     hub = require("huggingface_hub")
-    with as_user_error(f"{name} is neither a file nor a hub name"):
+    with as_user_error(f"{name} is neither a file nor a hub name", UserError):
         url = hub.hf_hub_url(name, "config.json")
         cached = hub.try_to_load_from_cache(name, "config.json")
     # The download retries a dead hub for half a minute, and its own timeout does not cover DNS.
@@ -120,7 +129,7 @@ def _download(name: str) -> Path:
     pool.shutdown(wait=False)
     error = probe.exception() if wait([probe], _HUB_TIMEOUT_S + 1).done else TimeoutError("no answer")
     if error is None:
-        with as_user_error(f"cannot fetch the config of {name}"):
+        with as_user_error(f"cannot fetch the config of {name}", UserError):
             return Path(hub.hf_hub_download(name, "config.json"))
     if isinstance(cached, str):
         return Path(cached)

@@ -1,17 +1,25 @@
 """This module tells how a job ended and where it was then, or where each of its ranks hung."""
 
+import math
+import re
+import shlex
+
 from tuiwatch.allocation_lines import is_plumbing, is_users_file
 from tuiwatch.analysis.findings.hangs import stage_words
 from tuiwatch.analysis.jobs import Trouble, trouble
+from tuiwatch.analysis.oom.shortage import oom_events
 from tuiwatch.commands.report.summary import Rank, Summary
 from tuiwatch.model.holders import ProcessStacks, ThreadStack
+from tuiwatch.model.job import SPAWNED, Job
 from tuiwatch.render.panes.holders import with_code
 from tuiwatch.render.panes.stacks import RankStacks, stacks_page
 from tuiwatch.render.text import BLANK, Row, clean, row, rule, wrap
 from tuiwatch.render.words import ending_words, known
-from tuiwatch.units import date, duration, size
+from tuiwatch.units import GIB, date, duration, size
 
-_MOST_FRAMES = 16
+_MOST_FRAMES, _LONGEST_COMMAND = 16, 4000
+_DRIVERS_SHARE_BYTES = 100 << 20
+_PLACEHOLDER = re.compile(r"(?<!\$)\{[A-Za-z_][\w-]*\}")
 
 
 def ending_rows(summary: Summary, worst: Rank, width: int) -> list[Row]:
@@ -69,6 +77,31 @@ def hung_stacks(summary: Summary, width: int) -> list[Row]:
     return (
         [BLANK, row("Where it hung, with the innermost line first:"), *stacks_page(members, width)] if members else []
     )
+
+
+def command_to_try(job: Job) -> str:
+    """Return the line that sizes a job which ran out of memory, or nothing if it was no script."""
+    event = next(reversed(oom_events(job)), None)
+    words = [_PLACEHOLDER.sub(r"{\g<0>}", word) for word in job.command]
+    words = [word for word in words[1:] if word not in (SPAWNED, "-u")]
+    if not (event and event.oom and words and words[0] != "-c") or "ipykernel_launcher" in words:
+        return ""
+    card_gib = math.ceil(((event.oom.allocator.total_bytes or 0) + _DRIVERS_SHARE_BYTES) / GIB)
+    options = ["--cards", f"{card_gib}GiB"]
+    batch = event.oom.circumstances and event.oom.circumstances.batch_size
+    given = re.compile(rf"(?i)(^[\w.-]*(batch|bs)[\w-]*[= ]){batch}$")
+    places = [
+        place for place, word in enumerate(words) if given.match(f"{words[place - 1]} {word}") or given.match(word)
+    ]
+    if len(places) == 1:
+        words[places[0]], options = (
+            words[places[0]].removesuffix(str(batch)) + "{batch}",
+            [*options, "--largest", "batch"],
+        )
+    is_launched = job.group and SPAWNED not in job.command
+    program = ["torchrun", f"--nproc-per-node={job.group.size}"] if job.group and is_launched else ["python"]
+    line = shlex.join(["tuiwatch", "fit", "--simulate", *options, "--", *program, *words])
+    return f"Next, with no GPU: {line}\n" if line.isprintable() and len(line) < _LONGEST_COMMAND else ""
 
 
 def _blame(summary: Summary) -> str | None:

@@ -8,7 +8,7 @@ from tuiwatch.analysis.history import History
 from tuiwatch.analysis.jobs import Trouble, extremes, trouble
 from tuiwatch.analysis.oom.shortage import latest_ooms
 from tuiwatch.analysis.step_time import data_share, has_gpu_times
-from tuiwatch.commands.report.ending import ending_rows, hung_stacks, last_place, last_step, state_label
+from tuiwatch.commands.report.ending import command_to_try, ending_rows, hung_stacks, last_place, last_step, state_label
 from tuiwatch.commands.report.summary import Rank, Summary
 from tuiwatch.render.documents import (
     SCHEMA,
@@ -52,7 +52,9 @@ def report_text(summary: Summary, width: int = 80, ascii_only: bool = False, *, 
     name = f"PID {worst.job.pid}" if worst.job.rank is None else f"Rank {worst.job.rank}, PID {worst.job.pid}"
     ooms = latest_ooms(worst.job).values()
     if ooms and all(event.oom for event in ooms) and not full:
-        return plain_text([*flow(title, width), *_after_oom(summary, name, width)], width, ascii_only)
+        # A command is never wrapped, so that it can be copied.
+        text = plain_text([*flow(title, width), *_after_oom(summary, name, width)], width, ascii_only)
+        return text + (line if (line := command_to_try(worst.job)).isascii() or not ascii_only else "")
     rows = [*flow(title, width), *wrap(command_line(worst.frame.processes[0])[:4000], width, lead=("$ ", ""))]
     rows += _run(summary, width)
     rows += [BLANK, *_ranks(summary, width), BLANK, rule(name, width)] if many else []

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tuiwatch.commands.plan.config import ModelConfig
+from tuiwatch.commands.plan.config import BeyondPlan, ModelConfig
 from tuiwatch.errors import UserError
 
 QUANTIZATION_KEY = "quantization_config"
@@ -113,7 +113,7 @@ class _Settings:
         return UserError(f"{self.where}.{key} is {json.dumps(self.values.get(key))[:60]}, but must be {wanted}.")
 
     def unsupported(self, what: str) -> UserError:
-        return UserError(f"{self.where} {what}, which plan cannot size. {_WITHOUT_IT}")
+        return BeyondPlan(f"{self.where} {what}, which plan cannot size. {_WITHOUT_IT}")
 
     def choice(self, key: str, default: Any, *allowed: Any) -> Any:
         value = self.get(key, default)
@@ -157,7 +157,7 @@ def quantization_in(config: ModelConfig) -> Quantization | None:
     (within, values), *others = found.items()
     where = f"{config.label}: {'.'.join((*within, QUANTIZATION_KEY))}"
     if others:
-        raise UserError(f"{where} is one of several, but plan can size only one for a model.")
+        raise BeyondPlan(f"{where} is one of several, but plan can size only one for a model.")
     if not isinstance(values, dict):
         raise UserError(f"{where} must be an object with a quant_method.")
     settings = _Settings(values, where)
@@ -166,7 +166,7 @@ def quantization_in(config: ModelConfig) -> Quantization | None:
     if not isinstance(method, str):
         raise settings.wrong("quant_method", f"one of {', '.join(_READERS)}")
     if method.lower() not in _READERS:
-        raise UserError(f"{where} has the method {method[:40]!r}, but plan can size only {', '.join(_READERS)}.")
+        raise BeyondPlan(f"{where} has the method {method[:40]!r}, but plan can size only {', '.join(_READERS)}.")
     quantization = _READERS[method.lower()](settings)
     if settings.flag("dequantize"):
         raise settings.unsupported("asks for its weights to be dequantised")

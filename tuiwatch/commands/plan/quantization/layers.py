@@ -12,9 +12,8 @@ from types import MethodType
 from typing import Any
 
 from tuiwatch.commands.plan import internals
-from tuiwatch.commands.plan.config import require
+from tuiwatch.commands.plan.config import BeyondPlan, require
 from tuiwatch.commands.plan.quantization.formats import LLM_INT8, Blockwise, Format, chunks
-from tuiwatch.errors import UserError
 
 torch = require("torch")
 _Function: Any = torch.autograd.Function
@@ -230,4 +229,4 @@ def _dense_forward(experts: Any, hidden_states: Any, adapters: tuple[Any, ...] =
 
 
 def _refuse(experts: Any, *_: Any, **__: Any) -> Any:
-    raise UserError(f"plan can size quantised {type(experts).__name__}, but cannot run a step through them.")
+    raise BeyondPlan(f"plan can size quantised {type(experts).__name__}, but cannot run a step through them.")

@@ -89,7 +89,7 @@ def estimate_serving(built: BuiltModel, options: ServingOptions, rooms: Sequence
     # A size of 0 leaves a GPU out, unless all are full.
     sizes = [room.free_bytes for room in rooms if room.free_bytes] or [0] * bool(rooms)
     _check_options(options, sizes)
-    with as_user_error(f"--serve cannot estimate {type(built.module).__name__}"):
+    with as_user_error(f"--serve cannot estimate {type(built.module).__name__}", UserError):
         decoder = read_decoder(built.module)
         stored_bytes = built.module.get_input_embeddings().weight.element_size()
         halved = stored_bytes == 4 and options.dtype is None

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate as running_totals
 from itertools import groupby
 
+from tuiwatch.commands.plan.config import BeyondPlan
 from tuiwatch.commands.plan.training.optimizers import (
     FP32_BYTES,
     Weight,
@@ -93,13 +94,13 @@ def _check(
     if bucket_elements is not None and bucket_elements < 1:
         raise UserError(f"A reduce bucket needs at least one element, not {bucket_elements}.")
     if optimizer in NOT_UNDER_ZERO:
-        raise UserError(f"{shard} cannot use {optimizer}: {NOT_UNDER_ZERO[optimizer]}. Use adamw, or ddp.")
+        raise BeyondPlan(f"{shard} cannot use {optimizer}: {NOT_UNDER_ZERO[optimizer]}. Use adamw, or ddp.")
     if not any(weight.elements for weight in trained(weights)):
         raise UserError(f"{shard} needs a trainable parameter, and this model has none.")
     if any(weight.element_bytes > FP32_BYTES for weight in trained(weights)):
-        raise UserError(f"{shard} cannot train fp64 weights: DeepSpeed takes fp32, bf16 or fp16.")
+        raise BeyondPlan(f"{shard} cannot train fp64 weights: DeepSpeed takes fp32, bf16 or fp16.")
     if shard == "zero3" and any(weight.element_bytes < HALF_BYTES and not weight.is_buffer for weight in weights):
-        raise UserError("zero3 cannot be estimated for quantized weights. Use zero2, which keeps them whole.")
+        raise BeyondPlan("zero3 cannot be estimated for quantized weights. Use zero2, which keeps them whole.")
 
 
 def _in_order(weights: Sequence[Weight]) -> Iterator[Weight]:

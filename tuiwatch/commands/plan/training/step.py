@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from tuiwatch.commands.plan import internals
 from tuiwatch.commands.plan.building import BuiltModel
-from tuiwatch.commands.plan.config import as_user_error, require
+from tuiwatch.commands.plan.config import BeyondPlan, as_user_error, require
 from tuiwatch.commands.plan.quantization.applying import quantize
 from tuiwatch.commands.plan.quantization.formats import bitsandbytes_quantization
 from tuiwatch.commands.plan.results import Recipe
@@ -55,9 +55,9 @@ class _TokenLoops:
         if operator is self._select and args[1] and args[0].size(args[1]) == self._seq:
             self._taken.add(args[2])
             if len(self._taken) > _ENOUGH_TO_TELL:
-                raise UserError(
+                raise BeyondPlan(
                     f"{self._name} takes one token at a time here, so it can be estimated only up to --seq "
-                    f"{_LONGEST_LOOP}. A GPU may have a kernel for it that needs far less: measure with `tuiwatch fit`."
+                    f"{_LONGEST_LOOP}. A GPU may have a kernel for it that needs far less."
                 )
 
 
@@ -98,7 +98,7 @@ def loss_of(torch: Any, output: Any) -> Any:
         return loss
     tensors = [leaf for leaf in internals.leaves(output) if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
     if not tensors:
-        raise UserError("the model returns no tensor that has a gradient, so it cannot be trained.")
+        raise BeyondPlan("the model returns no tensor that has a gradient, so it cannot be trained.")
     return sum(tensor.float().mean() for tensor in [each for each in tensors if each.dim() == 0] or tensors)
 
 
