@@ -14,6 +14,7 @@ from tuiwatch.hook.identity import has_process_group
 from tuiwatch.hook.models import modules
 from tuiwatch.hook.state import State
 from tuiwatch.model.job import TrialReadings
+from tuiwatch.system import settings
 
 # fit ends the whole job once every rank has stopped. A rank that left sooner would fail the others.
 _WAIT_TO_BE_ENDED_S = 60
@@ -129,6 +130,8 @@ def observe(torch: Any, tell: Callable[..., None]) -> None:
 
 
 def _ranks_here() -> int:
+    if settings.SIMULATED in os.environ:
+        return 1
     if (given := os.environ.get("LOCAL_WORLD_SIZE", "")).isdecimal():
         return int(given)
     return int(sys.modules["torch.distributed"].get_world_size()) if has_process_group() else 1

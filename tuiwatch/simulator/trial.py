@@ -48,6 +48,7 @@ class Simulator(NamedTuple):
 
         return {
             **given,
+            **{name: "0" for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID", "SLURM_LOCALID") if name in given},
             settings.SIMULATED: str(folder),
             "GPUSIM_DIR": str(folder),
             "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(gpus))),

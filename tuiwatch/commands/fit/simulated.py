@@ -69,6 +69,7 @@ class SimulatedRunner(TrialRunner):
         failed = next((job for job in sorted(ran.jobs, key=blame_order) if latest_ooms(job)), None)
         return replace(
             trial,
+            ranks=max((job.group.size for job in ran.jobs if job.group and job.devices), default=trial.ranks),
             overhead_bytes=model.overhead_bytes + simulation.allowance_bytes,
             peak_used_bytes=trial.peak_reserved_bytes and trial.peak_reserved_bytes + outside_bytes,
             out_of_memory={card.name: failed} if failed and trial.status == "oom" else {},

@@ -2,10 +2,13 @@
 
 from typing import Any
 
+from tuiwatch.simulator.job import launchers, ranks
 from tuiwatch.simulator.job.imports import after_import
 
 
 def start() -> None:
+    launchers.install()
+    ranks.install()
     after_import("torch", _torch_imported)
 
 
