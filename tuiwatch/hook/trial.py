@@ -29,6 +29,7 @@ class TrialProbe:
         self._start_bytes: int | None = None
         self._loading: list[int] = []
         self._step_counts: dict[int, tuple[weakref.ref[Any], list[int]]] = {}
+        self._deepspeed_steps: set[int] = set()
         self._stopped = False
         state.detector.on_first_pass = self.take_reading
         state.detector.on_optimizer_step = self._stepped
@@ -61,6 +62,8 @@ class TrialProbe:
 
     def _stepped(self) -> None:
         """Stop the job once each optimizer has made its state, and has taken a step with it in place."""
+        if self._awaits_deepspeed():
+            return
         replayed = self._state.detector.graphs.replayed_steps
         counts = [count and count + replayed for count in self._counts()]
         some_lag = min(counts) < min(2, self._steps) and max(counts) < self._steps + _STEPS_TO_WAIT_FOR_OTHERS
@@ -74,6 +77,16 @@ class TrialProbe:
                 stream.flush()
         sleep(_WAIT_TO_BE_ENDED_S)
         os._exit(0)
+
+    def _awaits_deepspeed(self) -> bool:
+        """Tell whether DeepSpeed has steps left to take. In each, ZeRO steps its optimizer once for every slice."""
+        frame: Any = sys._getframe() if "deepspeed" in sys.modules else None
+        while frame and frame.f_code.co_name != "_take_model_step":
+            frame = frame.f_back
+        if (taken := getattr(frame and frame.f_locals.get("self"), "global_steps", None)) is None:
+            return False
+        self._deepspeed_steps.add(taken)
+        return len(self._deepspeed_steps) <= self._steps
 
     def _awaits_graph(self, steps: int) -> bool:
         """Tell whether a CUDA graph may yet be captured, since its pool is a part of what the job needs."""
