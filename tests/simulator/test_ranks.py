@@ -15,16 +15,15 @@ MIB = 1 << 20
 NCCL_BYTES = 700_000_000
 MODEL_BYTES = 16 * 16 * MIB
 MODEL = """
-import os, sys
 import torch
 import torch.distributed as dist
 
 def layers():
     return torch.nn.Sequential(*(torch.nn.Linear(2048, 2048, bias=False, device="cuda") for _ in range(16)))
 
-def train(model):
+def train(model, steps=1000):
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    while True:
+    for _ in range(steps):
         model(torch.ones(2, 2048, device="cuda")).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -35,9 +34,9 @@ def train(model):
 def fit(tmp_path):
     program("g++")
 
-    def run(source, *launcher, options=(), arguments=(), env=None):
+    def run(source, *launcher, options=(), env=None):
         (tmp_path / "train.py").write_text(MODEL + source)
-        command = [Path(sys.executable).with_name(launcher[0]), *launcher[1:], "train.py", *arguments]
+        command = [Path(sys.executable).with_name(launcher[0]), *launcher[1:], "train.py"]
         words = ["fit", "--simulate", "--json", "--cards", "24GiB", "--logs", tmp_path, *options, "--", *command]
         done = tuiwatch(*map(str, words), env=os.environ | (env or {}), cwd=tmp_path)
         (trial,) = json.loads(done.stdout)["trials"]
@@ -92,17 +91,13 @@ train(torch.nn.parallel.DistributedDataParallel(layers(), device_ids=[0]))
     assert 5 * MODEL_BYTES <= trial["peak_allocated_bytes"] < 5.4 * MODEL_BYTES
 
 
-@pytest.mark.parametrize("version", ["1", "2"])
-def test_fsdp_under_spawn_in_a_slurm_task_holds_a_shard(fit, master, version):
+def test_fsdp1_under_spawn_in_a_slurm_task_holds_a_shard(fit, master):
     source = f"""
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
 def rank_main(rank):
     dist.init_process_group(init_method="tcp://127.0.0.1:{master}", rank=rank, world_size=4)
-    shard = FullyShardedDataParallel if {version} == 1 else fully_shard
-    model = shard(torch.nn.Sequential(*map(shard, layers())))
-    torch.cuda.reset_peak_memory_stats()
-    train(model)
+    train(FSDP(torch.nn.Sequential(*map(FSDP, layers()))))
 
 if __name__ == "__main__":
     torch.multiprocessing.spawn(rank_main, nprocs=4)
@@ -112,6 +107,66 @@ if __name__ == "__main__":
     assert (trial["status"], trial["ranks"], trial["allowance_bytes"]) == ("ok", 4, NCCL_BYTES)
     # A rank holds a quarter each of the weights, the gradients and the two moments, and a few whole layers.
     assert MODEL_BYTES <= trial["peak_allocated_bytes"] < 1.6 * MODEL_BYTES
+
+
+def test_fsdp2_under_accelerate_runs_to_its_end(fit, master):
+    source = """
+from accelerate import Accelerator
+from torch.distributed.fsdp import fully_shard
+
+accelerator = Accelerator()
+ids = accelerator.pad_across_processes(torch.ones(2, 3, dtype=torch.long, device="cuda"), dim=1)
+assert accelerator.gather(ids).tolist() == [[1] * 3] * 8
+model = fully_shard(torch.nn.Sequential(*map(fully_shard, layers())))
+assert sum(each.to_local().nbytes for each in model.parameters()) == 64 << 20
+train(model, steps=2)
+"""
+    launcher = ["accelerate", "launch", "--num_processes=4", f"--main_process_port={master}"]
+    trial = fit(source, *launcher, options=["--whole"])
+    assert (trial["status"], trial["ranks"], trial["steps"]) == ("ok", 4, 2)
+    assert MODEL_BYTES <= trial["peak_allocated_bytes"] < 1.6 * MODEL_BYTES
+
+
+def test_zero_3_makes_the_state_of_every_slice_without_compiling(fit):
+    source = """
+import deepspeed
+
+zero = {"stage": 3, "sub_group_size": 1 << 21, "reduce_bucket_size": 1 << 20, "stage3_max_live_parameters": 0}
+config = {"train_micro_batch_size_per_gpu": 2, "optimizer": {"type": "AdamW"}, "zero_optimization": zero}
+model, half = layers(), {"bf16": {"enabled": True}}
+engine, *_ = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config | half)
+while True:
+    engine.backward(engine(torch.ones(2, 2048, device="cuda").bfloat16()).sum())
+    engine.step()
+    print("held", torch.cuda.memory_allocated())
+"""
+    trial = fit(source, "deepspeed", "--num_gpus=2")
+    assert (trial["status"], trial["ranks"]) == ("ok", 2)
+    held = [int(line[5:]) for line in Path(trial["log"]).read_text().splitlines() if line.startswith("held ")]
+    # A rank holds half each of the bf16 weights and gradients, and of the fp32 master weights and two moments.
+    assert held == [pytest.approx(2 * MODEL_BYTES, abs=8 * MIB)] * 3
+
+
+def test_lightning_sees_the_gpus_that_it_asks_for_and_ends_when_memory_runs_out(fit):
+    source = """
+import lightning
+
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(8, 8)
+
+    def training_step(self, batch, index):
+        assert torch.cuda.device_count() == 4
+        torch.empty(30 << 30, dtype=torch.uint8, device="cuda")
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
+
+lightning.Trainer(devices=4, num_nodes=2, barebones=True).fit(Model(), torch.utils.data.DataLoader(torch.ones(8, 8)))
+"""
+    trial = fit(source, "python")
+    assert (trial["status"], trial["ranks"], trial["verdicts"]) == ("oom", 8, {"24GiB": "does not fit"})
 
 
 def test_a_pipeline_gets_no_verdict(fit):

@@ -44,7 +44,8 @@ def _local_stores(distributed: Any) -> None:
 
 
 def _fake_groups(c10d: Any) -> None:
-    new_group = c10d._new_process_group_helper
+    if (new_group := getattr(c10d, "_new_process_group_helper", None)) is None:
+        return
 
     @functools.wraps(new_group)
     def new_fake_group(*args: Any, **kwargs: Any) -> Any:
