@@ -43,6 +43,7 @@ def test_its_figures_are_those_of_the_allocator_alone_and_are_marked_as_simulate
     [trial] = found["trials"]
     assert [trial["peak_allocated_bytes"], trial["peak_reserved_bytes"]] == [*map(int, bare.split())]
     assert found["simulated"] and trial["caveats"] and trial["verdicts"] == {"4GiB": "does not fit", "80GiB": "fits"}
+    assert [(each["card"], each["batch_that_fits"] < 32) for each in trial["ooms"]] == [("4GiB", True)]
     assert {trial["step_s"], *(stage["seconds"] for stage in trial["stages"])} == {None}
 
 
@@ -56,7 +57,7 @@ def test_a_trial_that_runs_out_has_the_diagnosis_and_no_times(simulate):
     text = " ".join(simulate(TRAIN, "--cards", "rtx3080", arguments=[64], text=True).split())
     for part in (
         "Out of memory on a simulated rtx3080",
-        "train.py:7",
+        ":7, in <module>",
         "Cause",
         "Advice → Use a smaller batch",
         "Saves",

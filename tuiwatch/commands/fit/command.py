@@ -63,7 +63,7 @@ def fit(request: FitRequest) -> FitResult:
         for place, config in enumerate(tried, 1):
             runner.place = f"{place}/{len(tried)}"
             if not key:
-                search.measure(config)
+                search.measure(config, explains=is_simulated and len(tried) == 1)
             for card in cards if key else ():
                 search.search(config, key, start, card)
     except KeyboardInterrupt:

@@ -83,17 +83,19 @@ class TrialSearch:
         self.trials: list[Trial] = []
         self.searches: list[LargestValue] = []
 
-    def measure(self, config: TrialConfig) -> None:
+    def measure(self, config: TrialConfig, *, explains: bool = False) -> None:
+        """Judge a configuration. If it `explains`, it is also run on each card that is too small, for a diagnosis."""
         trial = self._run(config, None, None)
         verdicts = {card.name: self._verdict(trial, card) for card in self._cards}
         self.trials.append(replace(trial, verdicts={name: each or Verdict(None) for name, each in verdicts.items()}))
         for card in self._cards:
-            if verdicts[card.name] is None:
+            first = verdicts[card.name]
+            if first is None or (explains and first.fits is False and card.name not in trial.out_of_memory):
                 (rerun, settled), last = self._under_cap(config, card, trial.room_bytes(card)), self.trials[-1]
                 ooms, reason = {**last.out_of_memory, **rerun.out_of_memory}, last.reason
                 if rerun.status == "failed" and not reason:
                     reason = f"on {card.name}, {rerun.reason}"
-                verdicts_now = {**last.verdicts, card.name: settled}
+                verdicts_now = {**last.verdicts, card.name: first if first and not settled.fits else settled}
                 self.trials[-1] = replace(last, verdicts=verdicts_now, out_of_memory=ooms, reason=reason)
 
     def search(self, config: TrialConfig, key: str, start: int, card: Card) -> None:
