@@ -21,12 +21,14 @@ MOST_GPUS = 32
 class Simulator(NamedTuple):
     cuda: Path
     nvml: Path
+    files: Path
 
     @classmethod
     def for_python(cls, python: str, tell: Callable[[str], object]) -> "Simulator":
         """Return the libraries that suit this Python's PyTorch, or raise UserError with what to install."""
         cuda = build.cuda_library(python, tell)
-        return cls(cuda, build.library(build.NATIVE / "nvml.cpp", "libnvidia-ml.so.1", tell=tell))
+        nvml = build.library(build.NATIVE / "nvml.cpp", "libnvidia-ml.so.1", tell=tell)
+        return cls(cuda, nvml, build.library(build.NATIVE / "files.cpp", "libfiles.so", tell=tell))
 
     def environment(self, given: Mapping[str, str], folder: Path, card: CardModel, gpus: int) -> dict[str, str]:
         """Describe the machine in an empty `folder`, and return the environment of a job that runs on it."""

@@ -3,6 +3,7 @@
 import os
 import tempfile
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -15,6 +16,7 @@ from tuiwatch.commands.fit import configs
 from tuiwatch.commands.fit.results import Card, Simulation, Trial, TrialConfig
 from tuiwatch.commands.fit.trials import FitRequest, TrialRun, TrialRunner, Waiting, run_trial, trial_of
 from tuiwatch.commands.run.launch import Launch, python_of
+from tuiwatch.simulator import files
 from tuiwatch.simulator.cards import card_of_size
 from tuiwatch.simulator.job.notes import Note
 from tuiwatch.simulator.trial import Simulator, read_notes
@@ -45,11 +47,15 @@ class SimulatedRunner(TrialRunner):
         model = card.model or card_of_size(card.total_bytes)
         if request.overhead_bytes is not None:
             model = replace(model, measured_reserved_mib=(request.overhead_bytes >> 20) - model.context_mib)
-        with tempfile.TemporaryDirectory(prefix="tuiwatch.simulated-", ignore_cleanup_errors=True) as name:
+        # The trial's Unix sockets are in its folder, and their paths can have only 107 bytes.
+        above = "/tmp" if len(os.path.realpath(tempfile.gettempdir())) > 35 else None
+        with tempfile.TemporaryDirectory(prefix="tuiwatch.simulated-", dir=above, ignore_cleanup_errors=True) as name:
             simulator, folder = _simulator(python_of(launch)), Path(os.path.realpath(name))
-            environment = simulator.environment(launch.environment, folder, model, request.simulated_gpus)
-            ran = run_trial(launch._replace(environment=environment), log, self._timeout_s, waiting)
-            notes = read_notes(folder)
+            given = simulator.environment(launch.environment, folder, model, request.simulated_gpus)
+            guard = files.private_view(simulator.files, given, folder, log)
+            with nullcontext((given, None)) if request.side_effects else guard as (environment, preexec):
+                ran = run_trial(launch._replace(environment=environment), log, self._timeout_s, waiting, preexec)
+            notes = files.held_back(folder, given) + read_notes(folder)
         trial = trial_of(config, ran, log, (), self._timeout_s)
         unseen = _largest_of_each_topic(notes)
         simulation = Simulation(

@@ -55,7 +55,9 @@ class TrialRun(NamedTuple):
     timed_out: bool = False
 
 
-def run_trial(launch: Launch, log: str, timeout_s: float | None, waiting: Waiting) -> TrialRun:
+def run_trial(
+    launch: Launch, log: str, timeout_s: float | None, waiting: Waiting, preexec: Callable[[], None] | None = None
+) -> TrialRun:
     """Run a trial, and read the states that its hooks have left. Raise OSError if it cannot start."""
     directory = launch.environment[settings.TRIAL]
     # Orphans then come to us, and not to init, so that they can be found.
@@ -63,6 +65,13 @@ def run_trial(launch: Launch, log: str, timeout_s: float | None, waiting: Waitin
     prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     others = set(psutil.Process().children(recursive=True))
     process = None
+
+    def starting() -> None:
+        # Should we be killed outright, the trial still ends.
+        prctl(_PR_SET_PDEATHSIG, signal.SIGTERM.value, 0, 0, 0)
+        if preexec:
+            preexec()
+
     try:
         with open(log, "wb") as output:
             process = subprocess.Popen(
@@ -73,8 +82,7 @@ def run_trial(launch: Launch, log: str, timeout_s: float | None, waiting: Waitin
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
-                # Should we be killed outright, the trial still ends.
-                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM.value, 0, 0, 0),
+                preexec_fn=starting,
             )
         exit_status, timed_out = _wait(process, directory, timeout_s, waiting)
     finally:

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from tuiwatch.simulator.job import side_effects
 from tuiwatch.simulator.job.imports import after_import
 
 
 def start() -> None:
+    side_effects.hold_back()
     after_import("torch", _torch_imported)
 
 
