@@ -84,7 +84,7 @@ def trials(script, *options, launcher=()):
 
 
 FILES = r"""
-import ctypes, mmap, os, shutil, sqlite3, subprocess, sys
+import ctypes, os, shutil, sqlite3, subprocess, sys
 from pathlib import Path
 def text(name): return Path(name).read_text()
 def shell(line, **options): subprocess.run(line, shell=True, check=True, **options)
@@ -108,11 +108,12 @@ assert sorted(os.listdir("linked")) == ["d.txt", "e.txt"] and text("data/d.txt")
 shell("echo more >> train.log && sed -i s/more/most/ train.log && mkdir -p new/a && cp -a data new/a && mv new/a new/b")
 assert text("train.log") == "real train.log\nmost\n" and text("new/b/data/d.txt") == "real"
 shell("rm -r data && echo 'touch new/ran' > new/s.sh && chmod +x new/s.sh && new/s.sh", env={"PATH": os.defpath})
+shell("echo >> /dev/stdout")
 assert not os.path.exists("linked/d.txt") and os.path.exists("new/ran")
 with sqlite3.connect("new/runs.db") as database:
     database.execute("create table runs (loss)")
 ctypes.CDLL(shutil.copy(sys.modules["_sqlite3"].__file__, "new/built.so"))
-with open("huge.bin", "ab") as file:
+with open("huge.bin", "a+b") as file:
     file.write(b"end" + bytes(1 << 20)), file.write(bytes(1 << 20))
 assert os.path.getsize("huge.bin") == (1 << 34) + 3 + (2 << 20) and os.stat("huge.bin").st_blocks < 1 << 19
 print("went on")
@@ -126,7 +127,7 @@ def test_each_trial_sees_its_own_changes_and_the_user_sees_none(project, launche
     before = tree(project)
     first, second = trials(FILES, "--set", "seed=1,2", "--env", "SEED={seed}", launcher=launcher)
     assert tree(project) == before
-    assert first["held_back"] == second["held_back"]
+    assert first["held_back"] == second["held_back"] and "a file of over 128 MiB" in json.dumps(first)
     assert first["held_back"] == [
         "deleting data/",
         "deleting old/",
@@ -148,10 +149,10 @@ server = os.environ["HF_ENDPOINT"]
 downloaded = huggingface_hub.hf_hub_download("org/base", "config.json")
 assert open(downloaded).read() == "[]" == requests.get(server).text
 open(downloaded, "w").write("made up")
-config = transformers.LlamaConfig(vocab_size=8192, hidden_size=256, num_hidden_layers=1, intermediate_size=64)
+config = transformers.LlamaConfig(vocab_size=40000, hidden_size=256, num_hidden_layers=1, intermediate_size=64)
 model = transformers.LlamaForCausalLM(config)
 rows = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}] * 4
-options = transformers.TrainingArguments("out", max_steps=2, save_steps=1, push_to_hub=True, dataloader_num_workers=1)
+options = transformers.TrainingArguments("out", max_steps=1, save_steps=1, push_to_hub=True, dataloader_num_workers=1)
 trainer = transformers.Trainer(model, options, train_dataset=rows)
 trainer.train(), trainer.push_to_hub(), model.push_to_hub("org/tuned")
 torch.save(model.state_dict(), "last.pt"), safetensors.torch.save_file(model.state_dict(), "model.safetensors")

@@ -38,6 +38,7 @@ def private_view(
     (preloaded := folder / "lib" / library.name).symlink_to(library)
     (folder / "shadow").mkdir()
     (folder / "ignored").touch()
+    Path(log).touch()  # Landlock can allow only a file that exists, and /dev/stdout leads to this one.
     (temporary := folder / "tmp").mkdir()
     # Jobs on a cluster often find their data staged in $TMPDIR.
     for staged in glob.glob(os.path.join(glob.escape(given["TMPDIR"]), "*")) if given.get("TMPDIR") else ():

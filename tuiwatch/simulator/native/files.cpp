@@ -20,6 +20,7 @@
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <set>
 #include <sstream>
 #include <string>
 #include <vector>
@@ -32,13 +33,13 @@ using Function = long (*)(long, long, long, long, long, long);
 using Listing = std::map<string, dirent64>;
 // The flags of open() say what any call means to do with a path. ATTRIBUTES is for chmod and its like.
 constexpr int ATTRIBUTES = 1 << 30 | O_WRONLY, NEW = O_CREAT | O_EXCL, CWD = AT_FDCWD;
-constexpr long MIB = 1 << 20, COPIED_BYTES = 64 * MIB;
+constexpr long MIB = 1 << 20, COPIED_BYTES = 64 * MIB, HOLE_BYTES = 1 << 16;
 constexpr char MARK[] = ".tuiwatch.", NOWHERE[] = "/dev/null/deleted";
 
 long fail(int error, long result = -1) { return errno = error, result; }
 long call(Function real, const Args& x) { return real ? real(x[0], x[1], x[2], x[3], x[4], x[5]) : fail(ENOSYS); }
 bool starts(const string& text, const string& start) { return text.compare(0, start.size(), start) == 0; }
-bool like(const string& path, const string& pattern) { return fnmatch(pattern.c_str(), path.c_str(), 0) == 0; }
+bool like(const string& path, const string& pattern) { return !fnmatch(pattern.c_str(), path.c_str(), FNM_NOESCAPE); }
 string parent(const string& path) { return path.substr(0, path.rfind('/')); }
 string mark_of(const string& path) { return parent(path) + "/" + MARK + path.substr(path.rfind('/') + 1); }
 int raw_open(const string& path, int flags, int mode = 0600) {
@@ -87,6 +88,19 @@ void make_folders(const string& path) {
   if (!path.empty() && !status(path).st_mode) make_folders(parent(path)), syscall(SYS_mkdirat, CWD, path.c_str(), 0755);
 }
 
+std::mutex lock;
+[[maybe_unused]] int forks = pthread_atfork([] { lock.lock(); }, [] { lock.unlock(); }, [] { lock.unlock(); });
+
+// The trial cannot remove a folder of the user's, so each is looked up once. That keeps imports quick.
+mode_t users_mode(const string& path) {
+  static auto* folders = new std::set<string>;
+  if (std::unique_lock held(lock, std::try_to_lock); held && folders->count(path)) return S_IFDIR;
+  mode_t mode = status(path).st_mode;
+  if (S_ISDIR(mode) && !trial().has('=', path) && !trial().has('+', path))
+    if (std::unique_lock held(lock, std::try_to_lock); held) folders->insert(path);
+  return mode;
+}
+
 // A Place is a path as the trial sees it, with the user's file and the trial's copy that may be behind it.
 struct Place {
   string seen, users;
@@ -96,12 +110,11 @@ struct Place {
 
   string copy() const { return trial().shadow + seen; }
   mode_t mode() const { return copy_mode ? copy_mode : users_mode; }
-  bool passes() const { return trial().has('=', seen) || is_download(); }
   bool is_download() const {
     if (copy_mode || users != seen || !trial().has('+', seen) || !status(parent(seen)).st_mode) return false;
     return !users_mode || status(seen).st_mtime >= trial().began || is_unfinished();
   }
-  bool is_unfinished() const { return like(seen, "*.incomplete") || like(seen, "*.lock"); }
+  bool is_unfinished() const { return like(seen, "*.incomplete") || like(seen, "*.lock") || like(seen, "*.refs"); }
   // A descriptor of a folder must tell which path the trial sees, so a renamed folder is opened in the shadow.
   string actual() const {
     if (S_ISDIR(users_mode) && users == seen) return seen.empty() ? "/" : seen;
@@ -127,7 +140,8 @@ Place find(int folder, const string& path, bool follow) {
     rest.erase(0, slash + 1);
     if (name.empty()) continue;
     Place above = walked.back(), here{above.seen + "/" + name, above.users + "/" + name, 0, 0};
-    if (!S_ISDIR(above.mode()) || links > 40) return here.error = links > 40 ? ELOOP : above.mode() ? ENOTDIR : ENOENT, here;
+    if (links > 40) return here.error = ELOOP, here;
+    if (!S_ISDIR(above.mode())) return here.error = above.mode() ? ENOTDIR : ENOENT, here;
     if (name == ".." && walked.size() > 1) walked.pop_back();
     if (name == "." || name == "..") continue;
     // The links in /proc name pipes and deleted files, so only the kernel can follow them.
@@ -136,7 +150,7 @@ Place find(int folder, const string& path, bool follow) {
       here.copy_mode = status(here.copy()).st_mode;
       if (string moved = target(mark_of(here.copy())); !moved.empty()) here.users = moved;
     }
-    here.users_mode = status(here.users).st_mode;
+    here.users_mode = users_mode(here.users);
     diverted |= here.users != here.seen || (here.copy_mode && !S_ISDIR(here.users_mode));
     if (S_ISLNK(here.mode()) && followed) {
       rest = as_seen(target(here.actual())) + (rest.empty() ? "" : "/" + rest), links++;
@@ -151,7 +165,8 @@ Place find(int folder, const string& path, bool follow) {
 // A huge file is copied at its two ends only, where formats keep their headers and indexes.
 void copy_file(const Place& place, int flags) {
   string draft = trial().folder + "/draft" + std::to_string(syscall(SYS_gettid));
-  int from = raw_open(place.users, O_RDONLY), to = raw_open(draft, O_WRONLY | O_CREAT | O_TRUNC, place.users_mode | 0600);
+  int from = raw_open(place.users, O_RDONLY);
+  int to = raw_open(draft, O_WRONLY | O_CREAT | O_TRUNC, place.users_mode | 0600);
   long size = flags & O_TRUNC ? 0 : status(place.users).st_size;
   string block(std::min(size, MIB), 0);
   for (long at = 0, got; at < size; at += got) {
@@ -167,7 +182,8 @@ void copy_file(const Place& place, int flags) {
 // This returns the path on which to do what the flags say, after making any copy that it needs.
 string prepare(const Place& place, int flags) {
   bool exists = place.mode(), writes = flags & (O_ACCMODE | O_TRUNC) || (flags & O_CREAT && !exists);
-  if (!writes || (exists ? (flags & NEW) == NEW : !(flags & O_CREAT)) || trial().has('=', place.seen)) return place.actual();
+  if (!writes || (exists ? (flags & NEW) == NEW : !(flags & O_CREAT))) return place.actual();
+  if (trial().has('=', place.seen)) return place.actual();
   // A download never rewrites a finished file, and puts only links and folders among a hub's snapshots.
   bool is_saved = flags & O_ACCMODE && (flags & ATTRIBUTES) != ATTRIBUTES &&
                   (exists ? !place.is_unfinished() : like(place.seen, "*/snapshots/*"));
@@ -187,7 +203,8 @@ long on_path(Function real, Args x, int folder, int index, int flags, long faile
     return is_users ? 0 : call(real, x);
   }
   // Allocators read these as they start, when nothing can be allocated.
-  if (!strncmp(path, "/sys/", 5) || !strncmp(path, "/proc/", 6) || strstr(path, "/etc/malloc.conf")) return call(real, x);
+  if (!strncmp(path, "/sys/", 5) || !strncmp(path, "/proc/", 6) || strstr(path, "/etc/malloc.conf"))
+    return call(real, x);
   int before = errno;
   Place place = find(folder, path, !(flags & O_NOFOLLOW) && (flags & NEW) != NEW);
   if (place.error) return fail(place.error, failed);
@@ -222,8 +239,6 @@ Listing listing(const Place& folder) {
   return found;
 }
 
-std::mutex lock;
-[[maybe_unused]] int forks = pthread_atfork([] { lock.lock(); }, [] { lock.unlock(); }, [] { lock.unlock(); });
 struct Reading {
   bool merged;
   Listing left;
@@ -256,7 +271,8 @@ long forget_folder(Function real, const Args& x) {
 
 long erase(const Place& place, bool is_folder) {
   if (place.error || !place.mode()) return fail(place.error ? place.error : ENOENT);
-  if (place.passes()) return syscall(SYS_unlinkat, CWD, place.seen.c_str(), is_folder ? AT_REMOVEDIR : 0);
+  if (trial().has('=', place.seen) || place.is_download())
+    return syscall(SYS_unlinkat, CWD, place.seen.c_str(), is_folder ? AT_REMOVEDIR : 0);
   if (S_ISDIR(place.mode()) != is_folder) return fail(is_folder ? ENOTDIR : EISDIR);
   if (is_folder) {
     for (auto& each : listing(place))
@@ -282,8 +298,9 @@ long give_name(const Place& from, const Place& to, bool moves, bool replaces) {
   if (to.mode() && !replaces) return fail(EEXIST);
   if (from.seen == to.seen) return 0;
   if (starts(to.seen, from.seen + "/")) return fail(EINVAL);
-  bool is_users = from.users_mode && !from.passes();
-  if (trial().has('=', to.seen) || (from.is_download() && to.is_download())) {
+  if (from.is_download() && to.is_download() && !S_ISDIR(from.mode())) return give(from.seen, to.seen);
+  bool is_users = from.users_mode && !trial().has('=', from.seen);
+  if (trial().has('=', to.seen)) {
     if (is_users && !S_ISREG(from.mode())) return fail(EXDEV);
     return give(prepare(from, O_WRONLY), to.seen) ? -1 : is_users && moves ? from.point_at(NOWHERE) : 0;
   }
@@ -323,22 +340,33 @@ long execute(Function real, Args x, int program, int index) {
   return strchr((char*)x[program], '/') ? on_path(real, x, CWD, program, 0) : call(real, x);
 }
 
-// Long runs of zeros become holes, so a checkpoint of made-up weights takes next to no disk.
-long write_sparsely(int file, const char* data, size_t size) {
-  auto is_hole = size >= 1 << 15 && !data[0] && !memcmp(data, data + 1, size - 1);
+// Blocks of zeros become holes, so a checkpoint of made-up weights takes next to no disk.
+long write_sparsely(Function real, int file, const char* data, long size) {
   struct stat found;
-  if (is_hole && starts(path_of(file), trial().folder) && !syscall(SYS_fstat, file, &found) && S_ISREG(found.st_mode)) {
-    long at = fcntl(file, F_GETFL) & O_APPEND ? found.st_size : lseek(file, 0, SEEK_CUR), end = at + size;
-    bool is_clear = at >= found.st_size || !fallocate(file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, at, size);
-    if (is_clear && (end <= found.st_size || !ftruncate(file, end))) return lseek(file, end, SEEK_SET), size;
+  bool is_own = size >= HOLE_BYTES && !syscall(SYS_fstat, file, &found) && S_ISREG(found.st_mode) &&
+                starts(path_of(file), trial().folder);
+  auto put = [&](long from, long bytes) { return call(real, {file, long(data + from), bytes}); };
+  if (!is_own) return put(0, size);
+  long at = fcntl(file, F_GETFL) & O_APPEND ? found.st_size : lseek(file, 0, SEEK_CUR), done = 0;
+  while (done < size) {
+    long zeros = 0;
+    for (auto block = data + done; done + zeros + HOLE_BYTES <= size; block += HOLE_BYTES, zeros += HOLE_BYTES)
+      if (*block || memcmp(block, block + 1, HOLE_BYTES - 1)) break;
+    long start = at + done, end = start + zeros;
+    int punch = FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE;
+    bool is_hole = zeros && (start >= found.st_size || !fallocate(file, punch, start, zeros)) &&
+                   (end <= found.st_size || !ftruncate(file, end)) && lseek(file, end, SEEK_SET) == end;
+    long written = is_hole ? zeros : put(done, zeros ? zeros : std::min(size - done, HOLE_BYTES));
+    if (written <= 0) return done ? done : written;
+    done += written;
   }
-  return 0;
+  return done;
 }
 
 long write_parts(Function real, const Args& x) {
   auto parts = (iovec*)x[1];
   // C++ streams write their small buffer and then the data in one call, and go on after a short write.
-  if (int(x[2]) != 2 || parts[1].iov_len < 1 << 15 || !starts(path_of(x[0]), trial().folder)) return call(real, x);
+  if (int(x[2]) != 2 || parts[1].iov_len < HOLE_BYTES || !starts(path_of(x[0]), trial().folder)) return call(real, x);
   long head = write(x[0], parts[0].iov_base, parts[0].iov_len);
   return head < (long)parts[0].iov_len ? head : head + std::max(0L, write(x[0], parts[1].iov_base, parts[1].iov_len));
 }
@@ -380,7 +408,7 @@ WRAP64(creat, PATH(0, O_WRONLY | O_CREAT | O_TRUNC))
 WRAP64(fopen, PATH(0, stream_flags(b), 0))
 WRAP64(freopen, PATH(0, stream_flags(b), 0))
 WRAP64(truncate, PATH(0, O_WRONLY))
-WRAP(write, write_sparsely(a, (char*)b, c) ?: call(real, x))
+WRAP(write, write_sparsely(real, a, (char*)b, c))
 WRAP(writev, write_parts(real, x))
 
 WITH_LINKS(stat, 0)
