@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from tuiwatch.simulator.job import launchers, ranks
+from tuiwatch.simulator.job import launchers, ranks, side_effects
 from tuiwatch.simulator.job.imports import after_import
 
 
 def start() -> None:
+    side_effects.hold_back()
     launchers.install()
     ranks.install()
     after_import("torch", _torch_imported)
