@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
+from tuiwatch.hook.internals import skip_frame
+
 _NUMBERS = (int, float, bool, complex)
 
 Kernel = Callable[[Any, Callable[[], Any], tuple[Any, ...], dict[str, Any]], Any]
@@ -44,6 +46,8 @@ def replace_kernel(torch: Any, name: str, kernel: Kernel, key: str = "CUDA") -> 
 
         return kernel(operator, native, args, kwargs)
 
+    # At a graph break, torch.compile would otherwise compile this kernel as if it were the script's own code.
+    skip_frame(torch, run, callees=True)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # PyTorch warns once that a kernel is being overridden.
         _library(torch, name.partition("::")[0]).impl(operator, run, key, with_keyset=True, allow_override=True)
