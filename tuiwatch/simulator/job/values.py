@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from tuiwatch.simulator.job.notes import note
 from tuiwatch.simulator.job.operators import replace_kernel, tensors_in, with_tensors
 
-_MOST_FLOATS, _MOST_INTEGERS = 1 << 16, 1 << 22
+_MOST_FLOATS, _MOST_INTEGERS, _MOST_FLAGS = 1 << 16, 1 << 22, 1 << 28
 _LARGEST_BATCH_BYTES = 2 << 20
 _MOST_EXPERTS = 1024
 _PLAUSIBLE = 0.625
@@ -101,6 +101,9 @@ class Values:
         if schema.name in _ONLY_READ:
             return operator(*with_tensors(torch, args, self._readable))
         result = native()
+        if not (schema.written or schema.outs) and args and self._are_activations(args[0], result):
+            result.untyped_storage().tuiwatch_origin = Origin.NONE
+            return result
         changed = [
             *tensors_in(torch, [args[place] for place in schema.written], [kwargs[name] for name in schema.outs])
         ]
@@ -122,7 +125,23 @@ class Values:
                     storage, "tuiwatch_origin", Origin.REAL if storage.nbytes() <= _MOST_FLOATS else Origin.NONE
                 )
                 storage.tuiwatch_origin = origin if is_whole else max(origin, before)
+        if schema.name == "scatter_" and len(args) == 4 and not _is_small(result):
+            self._keep_one_hot(*args)
         return result
+
+    def _are_activations(self, given: Any, result: Any) -> bool:
+        """Tell quickly whether an operator has made floats from a tensor without values, as most operators do."""
+        are_tensors = isinstance(result, self._torch.Tensor) and isinstance(given, self._torch.Tensor)
+        return are_tensors and result.is_cuda and result.is_floating_point() and origin_of(given) == Origin.NONE
+
+    def _keep_one_hot(self, mask: Any, axis: int, indices: Any, value: Any) -> None:
+        """Keep the values of a large one-hot mask, by which tokens find their experts, at one byte each."""
+        torch, storage = self._torch, mask.untyped_storage()
+        is_one_hot = type(value) is int and value == 1 and mask.dtype == torch.long and mask.nbytes == storage.nbytes()
+        if is_one_hot and mask.numel() <= _MOST_FLAGS and origin_of(indices) <= Origin.CHOSEN:
+            flags = torch.empty_strided(mask.shape, mask.stride(), dtype=torch.bool, device="cpu").zero_()
+            storage.tuiwatch_flags = flags.scatter_(axis, self._readable(indices), True)
+            storage.tuiwatch_origin = origin_of(indices)
 
     def _fill(self, operator: Any, args: Any, kwargs: Any, inputs: list[Any], outputs: list[Any]) -> Origin:
         """Write the outputs' values if they are worth having, and return their origin."""
@@ -230,6 +249,8 @@ class Values:
     def _readable(self, tensor: Any) -> Any:
         """Return the tensor's values on the CPU. Without any, a number lies between 0 and 1, and a mask is true."""
         if origin_of(tensor) < Origin.NONE:
+            if tensor.is_cuda and (flags := getattr(tensor.untyped_storage(), "tuiwatch_flags", None)) is not None:
+                return flags.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).to(tensor.dtype)
             return self._on_cpu(tensor)
         value = _PLAUSIBLE if tensor.is_floating_point() else tensor.dtype == self._torch.bool
         return self._torch.full((), value, dtype=tensor.dtype, device="cpu").expand(tensor.shape)
