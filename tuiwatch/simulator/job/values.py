@@ -29,6 +29,8 @@ _LEFT_ALONE = (
     "is_set_to",
     "cudnn",
     "sparse",
+    # Code such as `2 ** tensor` calls this with a number on the GPU, which Python cannot be given.
+    "pow.Tensor_Tensor_out",
 )
 _OVERWRITE = {"copy_", "fill_", "zero_", "random_", "uniform_", "normal_", "bernoulli_", "exponential_"}
 _CHOOSE = {"argmax", "argmin", "max", "min", "topk", "sort", "multinomial"}
@@ -64,13 +66,16 @@ class _Schema(NamedTuple):
     written: tuple[int, ...]
     """These are the positions of the arguments that the operator changes."""
     outs: tuple[str, ...]
+    tensors: tuple[int, ...]
 
 
 @cache
 def _schema(operator: Any) -> _Schema:
     changed = [(place, each) for place, each in enumerate(operator._schema.arguments) if each.is_write]
     written = tuple(place for place, each in changed if not each.kwarg_only)
-    return _Schema(operator._opname, written, tuple(each.name for _, each in changed if each.kwarg_only))
+    outs = tuple(each.name for _, each in changed if each.kwarg_only)
+    kinds = (str(each.type) for each in operator._schema.arguments if not each.kwarg_only)
+    return _Schema(operator._opname, written, outs, tuple(at for at, kind in enumerate(kinds) if kind == "Tensor"))
 
 
 def origin_of(tensor: Any) -> Origin:
@@ -183,7 +188,10 @@ class Values:
 
         options = {name: each for name, each in kwargs.items() if name != "generator"}
         options |= {"device": "cpu"} if "device" in options else {}
-        result = operator(*with_tensors(torch, args, on_cpu), **with_tensors(torch, options, on_cpu))
+        # In `ids & 1` a number stands for a tensor, and only another overload takes it as a number.
+        has_number = any(not isinstance(args[place], torch.Tensor) for place in schema.tensors)
+        overload = operator.overloadpacket if has_number else operator
+        result = overload(*with_tensors(torch, args, on_cpu), **with_tensors(torch, options, on_cpu))
         if not (schema.written or schema.outs):
             for output, own in zip(outputs, tensors_in(torch, result), strict=True):
                 self._on_cpu(output).copy_(own)
