@@ -2,11 +2,14 @@
 
 from typing import Any
 
+from tuiwatch.simulator.job import generation, kernels
 from tuiwatch.simulator.job.imports import after_import
 
 
 def start() -> None:
     after_import("torch", _torch_imported)
+    kernels.install()
+    generation.install()
 
 
 def _torch_imported(torch: Any) -> None:
