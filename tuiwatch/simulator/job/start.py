@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tuiwatch.simulator.job import launchers, ranks, side_effects
+from tuiwatch.simulator.job import generation, kernels, launchers, ranks, side_effects
 from tuiwatch.simulator.job.imports import after_import
 
 
@@ -11,6 +11,8 @@ def start() -> None:
     launchers.install()
     ranks.install()
     after_import("torch", _torch_imported)
+    kernels.install()
+    generation.install()
 
 
 def _torch_imported(torch: Any) -> None:
