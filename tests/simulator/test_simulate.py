@@ -126,6 +126,17 @@ def test_a_script_that_cannot_run_gets_its_line_and_no_verdict(simulate, fault):
     assert set(trial["fits"].values()) == {None} and trial["peak_allocated_bytes"] is None
 
 
+def test_no_card_is_said_to_fit_if_a_shape_could_have_any_size(simulate):
+    source = """
+import torch
+durations = torch.nn.Linear(512, 1).cuda()(torch.ones(512, 512, device="cuda")).flatten()
+assert len(durations.unique()) == 512
+torch.repeat_interleave(durations.exp().long())
+"""
+    [trial] = simulate(source, "--cards", "80GiB")["trials"]
+    assert (trial["status"], trial["fits"]) == ("ok", {"80GiB": None}) and "any size" in trial["reason"]
+
+
 def test_a_missing_compiler_or_pytorch_says_what_to_install_and_that_plan_needs_neither(tmp_path):
     venv.create(tmp_path / "bare")
     without_torch = tuiwatch("fit", "--simulate", "--", tmp_path / "bare/bin/python", "-c", "pass")

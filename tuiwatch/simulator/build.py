@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import platform
+import re
 import shutil
 import subprocess
 import tempfile
@@ -25,7 +26,7 @@ print(json.dumps([found.get("__version__"), found.get("cuda"), sys.prefix, sys.p
 """
 
 
-def cuda_headers(python: str) -> Path:
+def cuda_headers(python: str, oldest_torch: tuple[int, int]) -> Path:
     """Return the folder with the headers of the CUDA runtime that this Python's PyTorch uses."""
     try:
         probe = subprocess.run([python, "-c", _PROBE], capture_output=True, stdin=subprocess.DEVNULL, cwd="/")
@@ -38,6 +39,9 @@ def cuda_headers(python: str) -> Path:
         advice = "Activate the job's environment, or install one there with: pip install --force-reinstall torch"
         needs = "a simulated trial needs a CUDA 12 or 13 build of PyTorch, though no GPU or driver"
         raise UserError(f"{needs}, and {python} has {has}.\n{advice}\n{_INSTEAD}", FAILED)
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < oldest_torch:
+        needs = f"a simulated trial needs PyTorch {oldest_torch[0]}.{oldest_torch[1]} or later"
+        raise UserError(f"{needs}, and {python} has {version}. Try a copy of the environment with a newer one.", FAILED)
     wheel = "nvidia/cuda_runtime/include" if major == "12" else f"nvidia/cu{major}/include"
     toolkits = (Path(each) for each in (prefix, os.environ.get("CUDA_HOME") or "/usr/local/cuda"))
     folders = [
@@ -100,5 +104,5 @@ def library(
     return built
 
 
-def cuda_library(python: str, tell: Callable[[str], object] = str) -> Path:
-    return library(NATIVE / "cuda.cpp", "libcuda.so.1", include=[cuda_headers(python)], tell=tell)
+def cuda_library(python: str, oldest_torch: tuple[int, int] = (2, 2), tell: Callable[[str], object] = str) -> Path:
+    return library(NATIVE / "cuda.cpp", "libcuda.so.1", include=[cuda_headers(python, oldest_torch)], tell=tell)

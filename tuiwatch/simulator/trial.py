@@ -16,6 +16,8 @@ _BOOT = Path(__file__).with_name("boot")
 # A script may choose any GPU by its number, so more exist than are visible.
 _FEWEST_GPUS = 8
 MOST_GPUS = 32
+# `job/operators.py` needs `torch.library.get_kernel`.
+_OLDEST_TORCH = (2, 9)
 
 
 class Simulator(NamedTuple):
@@ -26,7 +28,7 @@ class Simulator(NamedTuple):
     @classmethod
     def for_python(cls, python: str, tell: Callable[[str], object]) -> "Simulator":
         """Return the libraries that suit this Python's PyTorch, or raise UserError with what to install."""
-        cuda = build.cuda_library(python, tell)
+        cuda = build.cuda_library(python, _OLDEST_TORCH, tell)
         nvml = build.library(build.NATIVE / "nvml.cpp", "libnvidia-ml.so.1", tell=tell)
         return cls(cuda, nvml, build.library(build.NATIVE / "files.cpp", "libfiles.so", tell=tell))
 

@@ -75,6 +75,7 @@ class SimulatedRunner(TrialRunner):
         failed = next((job for job in sorted(ran.jobs, key=blame_order) if latest_ooms(job)), None)
         return replace(
             trial,
+            reason=trial.reason or next((each.text for each in notes if each.kind == "doubt"), None),
             ranks=max((job.group.size for job in ran.jobs if job.group and job.devices), default=trial.ranks),
             overhead_bytes=model.overhead_bytes + simulation.allowance_bytes,
             peak_used_bytes=trial.peak_reserved_bytes and trial.peak_reserved_bytes + outside_bytes,

@@ -1,7 +1,8 @@
 """This module calls a function once the job has imported a module, so that no library is loaded only to be patched."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial, wraps
 from importlib.machinery import ModuleSpec
 from typing import Any
 
@@ -35,3 +36,20 @@ def after_import(name: str, action: Callable[[Any], object]) -> None:
     if not any(isinstance(each, _Finder) for each in sys.meta_path):
         sys.meta_path.insert(0, _Finder())
     _waiting.setdefault(name, []).append(action)
+
+
+def wrap_function(module: Any, path: str, stand_in: Callable[..., Any]) -> None:
+    """Have a function or method, if this release has it, call `stand_in` with the original and the arguments."""
+    class_name, _, name = path.rpartition(".")
+    owner = getattr(module, class_name, None) if class_name else module
+    if found := getattr(owner, "__dict__", {}).get(name):
+        real = getattr(found, "__func__", found)
+        replaced = wraps(real)(lambda *args, **kwargs: stand_in(real, *args, **kwargs))
+        setattr(owner, name, classmethod(replaced) if isinstance(found, classmethod) else replaced)
+
+
+def wrap_after_import(stand_ins: Mapping[str, Callable[..., Any]]) -> None:
+    """Wrap each function once its module has loaded. The names have the form `module:Class.method`."""
+    for name, stand_in in stand_ins.items():
+        module, _, path = name.partition(":")
+        after_import(module, partial(wrap_function, path=path, stand_in=stand_in))

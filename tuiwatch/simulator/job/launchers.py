@@ -1,13 +1,12 @@
 """This module makes each launcher start rank 0 alone, with the true world size, and contact no other machine."""
 
-import functools
 import os
 import subprocess
 import sys
 from collections.abc import Callable
 from typing import Any
 
-from tuiwatch.simulator.job.imports import after_import
+from tuiwatch.simulator.job.imports import after_import, wrap_after_import
 from tuiwatch.simulator.job.notes import note
 
 _HERE = "127.0.0.1"
@@ -19,24 +18,17 @@ def install() -> None:
     # Lightning and DeepSpeed start a Python for each rank, and are content if it succeeds.
     if (rank := os.environ.get("LOCAL_RANK", "")).isdecimal() and int(rank):
         os._exit(0)
-    _replace("torch.distributed.launcher.api", "launch_agent", _torchrun)
-    _replace("torch.multiprocessing.spawn", "start_processes", _spawn)
-    _replace("accelerate.commands.launch", "_validate_launch_command", _accelerate)
-    _replace("accelerate.utils.other", "is_port_in_use", lambda *_, **__: False)
-    _replace("lightning.fabric.utilities.device_parser", "_sanitize_gpu_ids", _lightning)
-    _replace("lightning_fabric.utilities.device_parser", "_sanitize_gpu_ids", _lightning)
-    _replace("deepspeed.launcher.runner", "parse_args", _deepspeed)
+    stand_ins: dict[str, Callable[..., Any]] = {
+        "torch.distributed.launcher.api:launch_agent": _torchrun,
+        "torch.multiprocessing.spawn:start_processes": _spawn,
+        "accelerate.commands.launch:_validate_launch_command": _accelerate,
+        "accelerate.utils.other:is_port_in_use": lambda *_, **__: False,
+        "lightning.fabric.utilities.device_parser:_sanitize_gpu_ids": _lightning,
+        "lightning_fabric.utilities.device_parser:_sanitize_gpu_ids": _lightning,
+        "deepspeed.launcher.runner:parse_args": _deepspeed,
+    }
+    wrap_after_import(stand_ins)
     after_import("deepspeed.ops.op_builder.builder", lambda module: setattr(module.OpBuilder, "load", _deepspeed_op))
-
-
-def _replace(module_name: str, name: str, function: Callable[..., Any]) -> None:
-    """Put `function` in place of a library's, which it is given as its first argument."""
-
-    def replace(module: Any) -> None:
-        if original := getattr(module, name, None):
-            setattr(module, name, functools.wraps(original)(functools.partial(function, original)))
-
-    after_import(module_name, replace)
 
 
 def _show_gpus(count: int) -> None:

@@ -8,11 +8,12 @@ from typing import Literal, NamedTuple
 from tuiwatch.system import settings
 
 NOTES_FILE = "notes.jsonl"
+Kind = Literal["unseen", "held back", "doubt", "unsupported"]
 
 
 class Note(NamedTuple):
-    kind: Literal["unseen", "held back", "unsupported"]
-    """After a note that something is `unsupported`, the trial gives no verdict, even if the script goes on."""
+    kind: Kind
+    """After a `doubt`, no card is said to fit. After something `unsupported`, the trial gives no verdict at all."""
     text: str
     """An `unseen` or `unsupported` note is a whole sentence. One of what was `held back` is a path or a few words."""
     allowance_bytes: int = 0
@@ -26,8 +27,6 @@ def folder() -> str:
 
 
 @cache
-def note(
-    kind: Literal["unseen", "held back", "unsupported"], text: str, allowance_bytes: int = 0, topic: str = ""
-) -> None:
+def note(kind: Kind, text: str, allowance_bytes: int = 0, topic: str = "") -> None:
     with open(os.path.join(folder(), NOTES_FILE), "a") as file:
         file.write(json.dumps(Note(kind, text, allowance_bytes, topic)) + "\n")

@@ -4,10 +4,9 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial, wraps
 from typing import Any
 
-from tuiwatch.simulator.job.imports import after_import
+from tuiwatch.simulator.job.imports import after_import, wrap_after_import, wrap_function
 from tuiwatch.simulator.job.notes import folder, note
 
 RULES_FILE = "rules"
@@ -42,22 +41,10 @@ def hold_back() -> None:
         "aiohttp.client:ClientSession._request": _aiohttp_request,
         "safetensors:serialize_file": _save_tensors,
     }
-    for name, stand_in in stand_ins.items():
-        module, _, attribute = name.partition(":")
-        after_import(module, partial(_replace, path=attribute, stand_in=stand_in))
+    wrap_after_import(stand_ins)
     after_import("huggingface_hub.hf_api", _patch_hub)
     after_import("httpx", _patch_httpx)
     after_import("httpx2", _patch_httpx)
-
-
-def _replace(module: Any, path: str, stand_in: Callable[..., Any]) -> None:
-    """Have a function or method, if this release has it, call `stand_in` with the original and the arguments."""
-    class_name, _, name = path.rpartition(".")
-    owner = getattr(module, class_name, None) if class_name else module
-    if found := getattr(owner, "__dict__", {}).get(name):
-        real = getattr(found, "__func__", found)
-        replaced = wraps(real)(lambda *args, **kwargs: stand_in(real, *args, **kwargs))
-        setattr(owner, name, classmethod(replaced) if isinstance(found, classmethod) else replaced)
 
 
 def _wandb_init(real: Any, *args: Any, **kwargs: Any) -> Any:
@@ -88,7 +75,7 @@ def _patch_hub(hub: Any) -> None:
         return future if kwargs.get("run_as_future") else result
 
     for name in filter(_HUB_CHANGE.fullmatch, dir(hub.HfApi)):
-        _replace(hub, f"HfApi.{name}", change)
+        wrap_function(hub, f"HfApi.{name}", change)
         setattr(hub, name, getattr(hub.HfApi(), name))
 
 
@@ -135,8 +122,8 @@ def _patch_httpx(httpx: Any) -> None:
     async def send(real: Any, transport: Any, request: Any) -> Any:
         return held(request) or await real(transport, request)
 
-    _replace(httpx, "HTTPTransport.handle_request", lambda real, own, request: held(request) or real(own, request))
-    _replace(httpx, "AsyncHTTPTransport.handle_async_request", send)
+    wrap_function(httpx, "HTTPTransport.handle_request", lambda real, own, request: held(request) or real(own, request))
+    wrap_function(httpx, "AsyncHTTPTransport.handle_async_request", send)
 
 
 def _aiohttp_request(real: Any, session: Any, method: str, url: Any, **kwargs: Any) -> Any:

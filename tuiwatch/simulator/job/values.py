@@ -49,7 +49,10 @@ _SPREAD = (
     "A choice among experts or classes depends on values. Tokens were spread evenly, and a real run may be uneven."
 )
 _ALL_KEPT = "A tensor's shape depends on values that are not computed. It was given the largest shape that it can have."
-_CHOICES_UNKNOWN = "A tensor's shape depends on values that are not computed, and could be larger than it was here."
+_COUNTS_UNKNOWN = (
+    "The script read counts that depend on values which are not computed. A shape made from them may differ."
+)
+_UNBOUNDED = "repeat_interleave was given counts that are not computed, so its result could have any size"
 
 
 class Origin(IntEnum):
@@ -104,6 +107,8 @@ class Values:
         if schema.name in _SHAPED_BY_VALUES:
             return self._shaped_by_values(operator, args, kwargs)
         if schema.name in _ONLY_READ:
+            if args[0].dtype in (torch.int32, torch.int64) and origin_of(args[0]) >= Origin.MADE_UP:
+                note("unseen", _COUNTS_UNKNOWN)
             return operator(*with_tensors(torch, args, self._readable))
         result = native()
         if not (schema.written or schema.outs) and args and self._are_activations(args[0], result):
@@ -231,10 +236,16 @@ class Values:
             own = torch.ones(given.shape, dtype=torch.bool, device="cpu").nonzero() if origin < Origin.NONE else None
             result = torch.empty(shape, dtype=torch.long, device="meta").t() if own is None else own
         else:
-            if origin != Origin.REAL:
-                note("unseen", _SPREAD if origin == Origin.CHOSEN else _CHOICES_UNKNOWN)
+            values = self._readable(given)
+            if origin >= Origin.MADE_UP and "unique" in operator._opname:
+                note("unseen", _ALL_KEPT)
+                values = torch.arange(given.numel(), device="cpu").view(given.shape).to(given.dtype)
+            elif origin >= Origin.MADE_UP and operator._opname == "repeat_interleave" and not kwargs.get("output_size"):
+                note("doubt", _UNBOUNDED)
+            elif origin != Origin.REAL:
+                note("unseen", _SPREAD if origin == Origin.CHOSEN else _COUNTS_UNKNOWN)
             plain = operator.overloadpacket.default if out is not None else operator
-            result = plain(self._readable(given), *with_tensors(torch, rest, self._readable), **kwargs)
+            result = plain(values, *with_tensors(torch, rest, self._readable), **kwargs)
 
         def on_gpu(tensor: Any) -> Any:
             made = torch.empty_like(tensor, device=given.device) if out is None else out.resize_(tensor.shape)
