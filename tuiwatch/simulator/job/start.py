@@ -2,11 +2,13 @@
 
 from typing import Any
 
+from tuiwatch.simulator.job import weights
 from tuiwatch.simulator.job.imports import after_import
 
 
 def start() -> None:
     after_import("torch", _torch_imported)
+    after_import("torch", weights.install)
 
 
 def _torch_imported(torch: Any) -> None:

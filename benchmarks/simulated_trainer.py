@@ -1,0 +1,91 @@
+"""This is an ordinary fine-tuning script, with the settings of fms-acceleration's benchmarks.
+
+simulated_published.py runs it under `tuiwatch fit --simulate`.
+"""
+
+import argparse
+import os
+import tempfile
+import time
+
+import torch
+from peft import LoraConfig, get_peft_model, prepare_model_for_kbit_training
+from torch.utils.checkpoint import checkpoint
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, Trainer, TrainerCallback, TrainingArguments
+
+TOKENS, LOSS_CHUNK_TOKENS = 4096, 1024
+
+
+class Costs(TrainerCallback):
+    """This prints what the run has cost since its imports."""
+
+    def __init__(self):
+        self.began = time.monotonic(), time.process_time()
+
+    def on_pre_optimizer_step(self, *_, **__):
+        with open("/proc/self/status") as status:
+            peak_kib = next(line.split()[1] for line in status if line.startswith("VmHWM"))
+        print("\ncosts", time.monotonic() - self.began[0], time.process_time() - self.began[1], peak_kib, flush=True)
+
+    on_step_end = on_pre_optimizer_step
+
+
+class ChunkedLossTrainer(Trainer):
+    """Like Liger's fused loss, this never holds all the logits."""
+
+    def compute_loss(self, model, inputs, **_):
+        def summed(hidden, labels):
+            return torch.nn.functional.cross_entropy(model.lm_head(hidden).float(), labels, reduction="sum")
+
+        with self.accelerator.autocast():
+            hidden = model.get_decoder()(inputs["input_ids"], use_cache=False).last_hidden_state.flatten(0, 1)
+            labels = inputs["labels"].roll(-1, 1).flatten()
+            chunks = zip(hidden.split(LOSS_CHUNK_TOKENS), labels.split(LOSS_CHUNK_TOKENS), strict=True)
+            return sum(checkpoint(summed, *chunk, use_reentrant=False) for chunk in chunks) / len(labels)
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("model")
+    parser.add_argument("--method", choices=["full", "LoRA", "QLoRA"], default="full")
+    parser.add_argument("--batch", type=int, default=4)
+    parser.add_argument("--upcast", action="store_true")
+    parser.add_argument("--chunked-loss", action="store_true")
+    options, costs = parser.parse_args(), Costs()
+    is_sharded = int(os.environ.get("WORLD_SIZE", 1)) > 1
+    fsdp_config = {"version": 1, "auto_wrap_policy": "TRANSFORMER_BASED_WRAP", "use_orig_params": False}
+    arguments = TrainingArguments(
+        tempfile.gettempdir(),
+        per_device_train_batch_size=options.batch,
+        bf16=True,
+        gradient_checkpointing=True,
+        gradient_checkpointing_kwargs={"use_reentrant": True},
+        optim="adamw_torch",
+        save_strategy="no",
+        report_to="none",
+        **({"fsdp": True, "fsdp_config": fsdp_config} if is_sharded else {}),
+    )
+    nf4 = BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=torch.bfloat16,
+        bnb_4bit_quant_storage=torch.bfloat16 if is_sharded else torch.uint8,
+    )
+    quantization = {"quantization_config": nf4} if options.method == "QLoRA" else {}
+    # The published runs used no kernels from the Hub, which transformers would now download.
+    model = AutoModelForCausalLM.from_pretrained(
+        options.model, dtype=torch.bfloat16, use_cache=False, use_kernels=False, **quantization
+    )
+    if options.upcast:
+        model = prepare_model_for_kbit_training(model)
+    if options.method != "full":
+        targets = ["q_proj", "k_proj", "v_proj", "o_proj"]
+        model = get_peft_model(model, LoraConfig(r=16, lora_dropout=0.1, target_modules=targets, task_type="CAUSAL_LM"))
+    samples = [{"input_ids": each, "labels": each} for each in torch.randint(model.config.vocab_size, (512, TOKENS))]
+    trainer = ChunkedLossTrainer if options.chunked_loss else Trainer
+    trainer(model, arguments, train_dataset=samples, callbacks=[costs]).train()
+
+
+if __name__ == "__main__":
+    main()
