@@ -133,18 +133,17 @@ def compare(folder, rows):
         if trial["status"] == "failed":
             yield f"{row}: {trial['reason']}"
             continue
-        (verdict,), is_ok, spent = trial["verdicts"].values(), trial["status"] == "ok", costs(trial)
+        (word,), is_ok, spent = trial["verdicts"].values(), trial["status"] == "ok", costs(trial)
         peak_error, peak_cells = compared(row.peak_bytes, is_ok and trial["peak_allocated_bytes"])
         used_error, used_cells = compared(row.used_mib and row.used_mib * MIB, is_ok and trial["peak_used_bytes"])
-        word = "tight" if verdict["tight"] else {True: "fits", False: "does not fit", None: "none"}[verdict["fits"]]
         spent_cells = [f"{each:.1f}" for each in (*spent[:2], spent[2] / GIB)] if spent else [""] * 3
-        cells = str(row), peak_cells[0] or "out of memory", *peak_cells[1:], *used_cells, word, *spent_cells
+        cells = str(row), peak_cells[0] or "out of memory", *peak_cells[1:], *used_cells, str(word), *spent_cells
         print(f"| {' | '.join(cells)} |", flush=True)
         peak_errors += [] if peak_error is None else [abs(peak_error)]
         used_errors += [] if used_error is None else [abs(used_error)]
-        wrong_fits += word == "fits" and not row.peak_bytes
+        wrong_fits += word in ("fits", "tight") and not row.peak_bytes
         is_off = max(abs(peak_error or 0), abs(used_error or 0)) > MAX_UNEXPLAINED_ERROR
-        if (is_off or verdict["fits"] != bool(row.peak_bytes)) and str(row) not in CAUSES:
+        if (is_off or (word == "does not fit") == bool(row.peak_bytes)) and str(row) not in CAUSES:
             yield f"{row} is off, and has no stated cause."
         if row == ROWS[0] and (not spent or min(spent[:2]) > MAX_TRIAL_S or spent[2] > MAX_TRIAL_BYTES):
             yield f"{row} takes over {MAX_TRIAL_S} s beyond its imports, or over {MAX_TRIAL_BYTES // GIB} GiB of RAM."
@@ -154,10 +153,9 @@ def compare(folder, rows):
         ("nvidia-smi", used_errors, MAX_MEDIAN_USED_ERROR),
     ):
         if errors:
-            print(
-                f"{name}: the median error of {len(errors)} rows is {statistics.median(errors):.1%} (target {most:.0%})."
-            )
-            if statistics.median(errors) > most:
+            median = statistics.median(errors)
+            print(f"{name}: the median error of {len(errors)} rows is {median:.1%} (target {most:.0%}).")
+            if median > most:
                 yield f"The median error of {name} is too large."
     print(f'Wrong "fits": {wrong_fits}.')
     if wrong_fits:

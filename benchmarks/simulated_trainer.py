@@ -12,6 +12,8 @@ import torch
 from peft import LoraConfig, get_peft_model, prepare_model_for_kbit_training
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, Trainer, TrainerCallback, TrainingArguments
+from transformers.conversion_mapping import WeightRenaming, register_checkpoint_conversion_mapping
+from transformers.models.mixtral import modeling_mixtral
 
 TOKENS, LOSS_CHUNK_TOKENS = 4096, 1024
 
@@ -44,6 +46,32 @@ class ChunkedLossTrainer(Trainer):
             return sum(checkpoint(summed, *chunk, use_reentrant=False) for chunk in chunks) / len(labels)
 
 
+class LinearExperts(torch.nn.Module):
+    """This is Mixtral's mixture with a Linear for each weight, as it was when the runs were published.
+
+    transformers 5 merges the experts into one tensor, which bitsandbytes does not quantise.
+    """
+
+    def __init__(self, config):
+        super().__init__()
+        up = config.hidden_size, config.intermediate_size
+        self.gate = modeling_mixtral.MixtralTopKRouter(config)
+        self.experts = torch.nn.ModuleList(torch.nn.Module() for _ in range(config.num_local_experts))
+        for each in self.experts:
+            each.w1, each.w2, each.w3 = (torch.nn.Linear(*shape, bias=False) for shape in (up, up[::-1], up))
+
+    def forward(self, hidden):
+        tokens = hidden.flatten(0, 1)
+        _, shares, chosen = self.gate(tokens)
+        result = torch.zeros_like(tokens)
+        for number, expert in enumerate(self.experts):
+            rows, places = torch.where(chosen == number)
+            own = tokens[rows]
+            own = expert.w2(torch.nn.functional.silu(expert.w1(own)) * expert.w3(own))
+            result.index_add_(0, rows, own * shares[rows, places, None].to(own.dtype))
+        return result.view_as(hidden)
+
+
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("model")
@@ -53,7 +81,12 @@ def main():
     parser.add_argument("--chunked-loss", action="store_true")
     options, costs = parser.parse_args(), Costs()
     is_sharded = int(os.environ.get("WORLD_SIZE", 1)) > 1
-    fsdp_config = {"version": 1, "auto_wrap_policy": "TRANSFORMER_BASED_WRAP", "use_orig_params": False}
+    fsdp_config = {
+        "version": 1,
+        "auto_wrap_policy": "TRANSFORMER_BASED_WRAP",
+        "use_orig_params": False,
+        "backward_prefetch": "backward_pre",
+    }
     arguments = TrainingArguments(
         tempfile.gettempdir(),
         per_device_train_batch_size=options.batch,
@@ -73,6 +106,11 @@ def main():
         bnb_4bit_quant_storage=torch.bfloat16 if is_sharded else torch.uint8,
     )
     quantization = {"quantization_config": nf4} if options.method == "QLoRA" else {}
+    if quantization:
+        modeling_mixtral.MixtralSparseMoeBlock = LinearExperts
+        register_checkpoint_conversion_mapping(
+            "mixtral", [WeightRenaming(".block_sparse_moe.", ".mlp.")], overwrite=True
+        )
     # The published runs used no kernels from the Hub, which transformers would now download.
     model = AutoModelForCausalLM.from_pretrained(
         options.model, dtype=torch.bfloat16, use_cache=False, use_kernels=False, **quantization

@@ -86,7 +86,7 @@ def test_a_7b_model_takes_no_ram_and_the_jobs_data_keeps_its_values(tmp_path):
 
 @pytest.mark.parametrize("card", ["t4", "h100"])
 def test_bitsandbytes_runs_and_says_what_was_not_seen(tmp_path, card):
-    caveats = " ".join(simulate(tmp_path, QUANTISED, "--cards", card)["simulation"]["caveats"])
+    caveats = " ".join(simulate(tmp_path, QUANTISED, "--cards", card)["caveats"])
     assert "LLM.int8's outliers" in caveats
     assert "paged optimizer's state" in caveats
     assert "largest shape" not in caveats
