@@ -7,6 +7,7 @@ import argparse
 import os
 import tempfile
 import time
+from functools import partial
 
 import torch
 from peft import LoraConfig, get_peft_model, prepare_model_for_kbit_training
@@ -30,6 +31,18 @@ class Costs(TrainerCallback):
         print("\ncosts", time.monotonic() - self.began[0], time.process_time() - self.began[1], peak_kib, flush=True)
 
     on_step_end = on_pre_optimizer_step
+
+
+class CheckpointAroundFsdp(TrainerCallback):
+    """This checkpoints each block from outside its FSDP wrapper, as transformers 4.48 did. Version 5 does so inside."""
+
+    def on_train_begin(self, *_, model, **__):
+        def checkpointed(forward, hidden, **kwargs):
+            return checkpoint(partial(forward, **kwargs), hidden, use_reentrant=True)
+
+        for block in model.get_decoder().layers:
+            block.module.gradient_checkpointing = False
+            block.forward = partial(checkpointed, block.forward)
 
 
 class ChunkedLossTrainer(Trainer):
@@ -90,7 +103,8 @@ def main():
     arguments = TrainingArguments(
         tempfile.gettempdir(),
         per_device_train_batch_size=options.batch,
-        bf16=True,
+        # With this, accelerate would keep FSDP's trained shards in fp32. The published full runs have them in bf16.
+        bf16=options.method != "full",
         gradient_checkpointing=True,
         gradient_checkpointing_kwargs={"use_reentrant": True},
         optim="adamw_torch",
@@ -122,7 +136,8 @@ def main():
         model = get_peft_model(model, LoraConfig(r=16, lora_dropout=0.1, target_modules=targets, task_type="CAUSAL_LM"))
     samples = [{"input_ids": each, "labels": each} for each in torch.randint(model.config.vocab_size, (512, TOKENS))]
     trainer = ChunkedLossTrainer if options.chunked_loss else Trainer
-    trainer(model, arguments, train_dataset=samples, callbacks=[costs]).train()
+    callbacks = [costs, CheckpointAroundFsdp()] if is_sharded else [costs]
+    trainer(model, arguments, train_dataset=samples, callbacks=callbacks).train()
 
 
 if __name__ == "__main__":
