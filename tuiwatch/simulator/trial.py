@@ -47,6 +47,8 @@ class Simulator(NamedTuple):
             return os.pathsep.join(filter(None, [*map(str, entries), given.get(name)]))
 
         return {
+            # On a busy machine, OpenMP's threads would spin for seconds over a trial's many small CPU operators.
+            "OMP_WAIT_POLICY": "PASSIVE",
             **given,
             **{name: "0" for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID", "SLURM_LOCALID") if name in given},
             settings.SIMULATED: str(folder),
