@@ -10,7 +10,7 @@ def start() -> None:
     launchers.install()
     ranks.install()
     after_import("torch", _torch_imported)
-    after_import("torch", weights.install)
+    weights.install()
 
 
 def _torch_imported(torch: Any) -> None:

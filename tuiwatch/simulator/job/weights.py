@@ -8,11 +8,12 @@ import ctypes
 import mmap
 import os
 import re
+import sys
 import weakref
 import zipfile
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import cache, partial, reduce, wraps
+from functools import cache, reduce, wraps
 from typing import Any
 
 from tuiwatch.simulator.job.imports import after_import
@@ -32,14 +33,18 @@ _PAGED = "A paged optimizer's state is not counted. It lies outside PyTorch, and
 _Arguments = tuple[Any, ...]
 
 
-def install(torch: Any) -> None:
+def install() -> None:
+    after_import("torch", _torch_imported)
+    after_import("bitsandbytes", _bitsandbytes_imported)
+
+
+def _torch_imported(torch: Any) -> None:
     weights = _Weights(torch)
     torch.nn.modules.module.register_module_parameter_registration_hook(lambda _, __, own: weights.mark(own))
     _wrap(torch, "load", weights.load)
     _wrap(torch.UntypedStorage, "from_file", weights.map_file)
     _wrap(torch.nn.init, "_no_grad_trunc_normal_", weights.truncate)
     after_import("timm.layers.weight_init", lambda module: _wrap(module, "_trunc_normal_", weights.truncate))
-    after_import("bitsandbytes", partial(_bitsandbytes_imported, torch))
     replace_kernel(torch, "aten::copy_", weights.copy_from_gpu)
 
 
@@ -183,7 +188,9 @@ class _Weights:
         return storage
 
 
-def _bitsandbytes_imported(torch: Any, bitsandbytes: Any) -> None:
+def _bitsandbytes_imported(bitsandbytes: Any) -> None:
+    torch = sys.modules["torch"]
+
     def quantise(operator: Any, native: Callable[[], Any], args: _Arguments, _: object) -> Any:
         if len(args) < 2 or not args[1]:
             return native()
