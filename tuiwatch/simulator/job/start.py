@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tuiwatch.simulator.job import generation, kernels, launchers, ranks, side_effects
+from tuiwatch.simulator.job import generation, kernels, launchers, ranks, side_effects, weights
 from tuiwatch.simulator.job.imports import after_import
 
 
@@ -13,6 +13,7 @@ def start() -> None:
     after_import("torch", _torch_imported)
     kernels.install()
     generation.install()
+    weights.install()
 
 
 def _torch_imported(torch: Any) -> None:
