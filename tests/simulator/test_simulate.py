@@ -137,6 +137,13 @@ torch.repeat_interleave(durations.exp().long())
     assert (trial["status"], trial["fits"]) == ("ok", {"80GiB": None}) and "any size" in trial["reason"]
 
 
+def test_a_shell_script_that_sets_its_own_paths_is_still_simulated(tmp_path):
+    (tmp_path / "train.py").write_text(TRAIN)
+    line = f"export PYTHONPATH=. LD_LIBRARY_PATH=/none; env -u LD_PRELOAD {shlex.quote(sys.executable)} train.py 2"
+    result = tuiwatch("fit", "--simulate", "--json", "--logs", tmp_path, "--", "sh", "-c", line, cwd=tmp_path)
+    assert [(trial["status"], trial["steps"]) for trial in json.loads(result.stdout)["trials"]] == [("ok", 3)]
+
+
 def test_a_missing_compiler_or_pytorch_says_what_to_install_and_that_plan_needs_neither(tmp_path):
     venv.create(tmp_path / "bare")
     without_torch = tuiwatch("fit", "--simulate", "--", tmp_path / "bare/bin/python", "-c", "pass")

@@ -49,7 +49,13 @@ def private_view(
     passing = [*(f"{glob.escape(each)}/" for each in own), "/proc/", "/sys/", "/dev/pts/", f"{PAGES}/{page_prefix()}"]
     kept = [f"{glob.escape(hub)}/{name}" for name in ("models--", "datasets--", "blobs/", ".locks/")]
     rules = [*(f"={each}" for each in passing), *(f"+{each}" for each in (*kept, f"{glob.escape(checkpoints)}/"))]
-    (folder / RULES_FILE).write_bytes(os.fsencode("".join(f"{rule}*\n" for rule in rules)))
+    environment = {
+        **given,
+        "LD_PRELOAD": os.pathsep.join([str(preloaded), given["LD_PRELOAD"]]),
+        "TMPDIR": str(temporary),
+    }
+    lines = [*(f"{rule}*" for rule in rules), *(f"${name}={value}" for name, value in _kept_variables(environment))]
+    (folder / RULES_FILE).write_bytes(os.fsencode("".join(f"{line}\n" for line in lines)))
     with ExitStack() as stack:
         for cache in map(Path, (hub, checkpoints)):
             for missing in (each for each in (*reversed(cache.parents), cache) if not os.path.exists(each)):
@@ -65,8 +71,15 @@ def private_view(
             "/proc",
             *(each for each in devices if not os.path.islink(each)),
         ]
-        preload = os.pathsep.join([given["LD_PRELOAD"], str(preloaded)])
-        yield {**given, "LD_PRELOAD": preload, "TMPDIR": str(temporary)}, _landlock(writable, stack)
+        yield environment, _landlock(writable, stack)
+
+
+def _kept_variables(environment: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """Yield what a script may not take from its children, as it would by setting PYTHONPATH anew."""
+    for name, ours in (("LD_PRELOAD", 2), ("LD_LIBRARY_PATH", 1), ("PYTHONPATH", 2)):
+        yield name, os.pathsep.join(environment[name].split(os.pathsep)[:ours])
+    for name in ("GPUSIM_DIR", settings.SIMULATED, settings.TRIAL, settings.TRIAL_STEPS, settings.TRIAL_CAP):
+        yield name, environment[name]
 
 
 def _download_folders(given: Mapping[str, str]) -> list[str]:

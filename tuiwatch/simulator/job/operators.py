@@ -14,6 +14,7 @@ _NUMBERS = (int, float, bool, complex)
 
 Kernel = Callable[[Any, Callable[[], Any], tuple[Any, ...], dict[str, Any]], Any]
 """A `Kernel` is given the operator, a function that runs the kernel which it replaces, and the call's arguments."""
+_kernels: dict[tuple[str, str], Kernel] = {}
 
 
 @cache
@@ -31,6 +32,11 @@ def operator_named(torch: Any, name: str) -> Any:
 def replace_kernel(torch: Any, name: str, kernel: Kernel, key: str = "CUDA") -> None:
     if (operator := operator_named(torch, name)) is None:
         return
+    if earlier := _kernels.get((name, key)):
+        # PyTorch finds a Python kernel by its operator, so one cannot call another through the dispatcher.
+        _kernels[name, key] = lambda own, native, *given: kernel(own, lambda: earlier(own, native, *given), *given)
+        return
+    _kernels[name, key] = kernel
     original = torch.library.get_kernel(operator, key)
 
     tensor_places = [place for place, each in enumerate(operator._schema.arguments) if str(each.type) == "Tensor"]
@@ -44,7 +50,7 @@ def replace_kernel(torch: Any, name: str, kernel: Kernel, key: str = "CUDA") -> 
                 given[place] = torch.ones((), dtype=dtype, device="cpu")
             return original.call_boxed(keys, *given, **kwargs)
 
-        return kernel(operator, native, args, kwargs)
+        return _kernels[name, key](operator, native, args, kwargs)
 
     # At a graph break, torch.compile would otherwise compile this kernel as if it were the script's own code.
     skip_frame(torch, run, callees=True)

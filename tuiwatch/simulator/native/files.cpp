@@ -3,6 +3,7 @@
 // Whatever the trial writes to /a/b goes to TRIAL/shadow/a/b. A symlink TRIAL/shadow/a/.tuiwatch.b says where the
 // user's side of /a/b now is: at the old name after a rename, and nowhere after a deletion. TRIAL/rules has a pattern
 // on each line, after "=" for paths that pass through and "+" for those that downloads may add to.
+// After "$" comes a variable that every child must have. If it is a list, the child's own entries follow.
 #include <dirent.h>
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -328,14 +329,21 @@ long make_temporary(Function real, Args x, long failed = -1) {
 
 long unshadowed(long path) { return path ? (long)strcpy((char*)path, as_seen((char*)path).c_str()) : 0; }
 
-// A child keeps the view even if it is given an environment of its own.
+// A child keeps the view, the simulated GPU and the hook, even if it is given an environment of its own.
 long execute(Function real, Args x, int program, int index) {
+  std::map<string, string> kept;
+  for (auto& rule : trial().rules)
+    if (rule[0] == '$') kept[rule.substr(1, rule.find('='))] = rule.substr(rule.find('=') + 1);
   std::vector<const char*> variables;
-  string preload = "LD_PRELOAD=";
-  for (auto each = (char**)x[index]; each && *each; each++)
-    starts(*each, "LD_PRELOAD=") ? void(preload = *each) : variables.push_back(*each);
-  if (preload.find(trial().library) == string::npos) preload += ":" + trial().library;
-  variables.insert(variables.end(), {preload.c_str(), nullptr});
+  for (auto each = (char**)x[index]; each && *each; each++) {
+    const char* equals = strchr(*each, '=');
+    auto ours = equals ? kept.find(string((const char*)*each, equals + 1)) : kept.end();
+    bool is_list = ours != kept.end() && (like(ours->first, "*PATH=") || ours->first == "LD_PRELOAD=");
+    if (ours == kept.end()) variables.push_back(*each);
+    else if (is_list && equals[1]) ours->second = starts(equals + 1, ours->second) ? equals + 1 : ours->second + ":" + (equals + 1);
+  }
+  for (auto& [name, value] : kept) variables.push_back((value = name + value).c_str());
+  variables.push_back(nullptr);
   x[index] = (long)variables.data();
   return strchr((char*)x[program], '/') ? on_path(real, x, CWD, program, 0) : call(real, x);
 }
@@ -475,7 +483,8 @@ WRAP(linkat, give_name(name_at(a, b), name_at(c, d), false, false))
 
 WRAP(execve, execute(real, x, 0, 2))
 WRAP(execv, wrap_execve(a, b, (long)environ, 0, 0, 0))
-WRAP(execvp, strchr((char*)a, '/') ? PATH(0, 0) : call(real, x))
+WRAP(execvpe, execute(real, x, 0, 2))
+WRAP(execvp, wrap_execvpe(a, b, (long)environ, 0, 0, 0))
 WRAP(posix_spawn, execute(real, x, 1, 5))
 WRAP(posix_spawnp, execute(real, x, 1, 5))
 
