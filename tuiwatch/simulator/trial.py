@@ -16,6 +16,8 @@ _BOOT = Path(__file__).with_name("boot")
 # A script may choose any GPU by its number, so more exist than are visible.
 _FEWEST_GPUS = 8
 MOST_GPUS = 32
+# A host runs ahead of a busy GPU until CUDA's queue is full. Memory that another stream has used is freed that late.
+_QUEUED_LAUNCHES = 1024
 # `job/operators.py` needs `torch.library.get_kernel`.
 _OLDEST_TORCH = (2, 9)
 
@@ -45,7 +47,7 @@ class Simulator(NamedTuple):
             "context_mib": card.context_mib,
             "cuda_capability": card.capability,
         }
-        (folder / "machine.ini").write_text("[gpu]\n" + "".join(f"{key} = {value}\n" for key, value in figures.items()))
+        (folder / "machine.ini").write_text(f"[driver]\nqueued_launches = {_QUEUED_LAUNCHES}\n[gpu]\n" + "".join(f"{key} = {value}\n" for key, value in figures.items()))
 
         def first(name: str, *entries: Path) -> str:
             return os.pathsep.join(filter(None, [*map(str, entries), given.get(name)]))

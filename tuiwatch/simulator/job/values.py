@@ -107,6 +107,7 @@ class Values:
         if schema.name in _SHAPED_BY_VALUES:
             return self._shaped_by_values(operator, args, kwargs)
         if schema.name in _ONLY_READ:
+            native()  # This waits for the GPU.
             if args[0].dtype in (torch.int32, torch.int64) and origin_of(args[0]) >= Origin.MADE_UP:
                 note("unseen", _COUNTS_UNKNOWN)
             return operator(*with_tensors(torch, args, self._readable))
