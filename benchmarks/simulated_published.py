@@ -53,13 +53,8 @@ ROWS = [
     Row("Llama-2-70B", "QLoRA", 2, 4, None),
     Row("Mistral-7B", "QLoRA", 1, 8, 34.46 * GIB, 45.0 * 1024, "--upcast"),
 ]
-CAUSES = {
-    "Mistral-7B, QLoRA, 2×2": (
-        "the allocated peaks agree, so the 1.3 GiB that are missing are cache, context or NCCL's buffers. The other "
-        "rows on two GPUs lack 1.1 to 6 GiB, which is a smaller share of them. The published figures do not say "
-        "which it is. It is not transformers 4.48's further copy of the logits: with that, the figures stay the same."
-    ),
-}
+CAUSES: dict[str, str] = {}
+"""A row that is over 10% off needs its cause here, by its name."""
 
 
 def shards(config):

@@ -44,7 +44,7 @@ def replace_kernel(torch: Any, name: str, kernel: Kernel, key: str = "CUDA") -> 
     def run(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         def native() -> Any:
             # A number that stands for a tensor has come to Python as a number, and cannot go back as one.
-            given = list(args)
+            given = [*args]
             for place in (place for place in tensor_places if place < len(args) and type(args[place]) in _NUMBERS):
                 dtype = torch.result_type(next(tensors_in(torch, args), args[place]), args[place])
                 given[place] = torch.ones((), dtype=dtype, device="cpu")
