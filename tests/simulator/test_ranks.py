@@ -169,6 +169,24 @@ lightning.Trainer(devices=4, num_nodes=2, barebones=True).fit(Model(), torch.uti
     assert (trial["status"], trial["ranks"], trial["verdicts"]) == ("oom", 8, {"24GiB": "does not fit"})
 
 
+def test_fabric_runs_as_rank_0_even_if_cuda_has_already_started(fit):
+    source = """
+import lightning
+
+layer = torch.nn.Linear(8, 8, device="cuda")
+fabric = lightning.Fabric(devices=2)
+fabric.launch()
+with fabric.rank_zero_first():
+    fabric.seed_everything(0)
+layer, optimizer = fabric.setup(layer, torch.optim.AdamW(layer.parameters()))
+for _ in range(4):
+    fabric.backward(layer(torch.ones(8, device="cuda")).sum())
+    optimizer.step()
+"""
+    trial = fit(source, "python")
+    assert (trial["status"], trial["ranks"]) == ("ok", 2)
+
+
 def test_a_pipeline_gets_no_verdict(fit):
     source = """
 dist.init_process_group("cpu:gloo,cuda:nccl")

@@ -73,6 +73,8 @@ def _accelerate(validate: Any, args: Any) -> Any:
 
 
 def _lightning(check: Any, gpus: list[int], *args: Any, **kwargs: Any) -> Any:
+    if sys.modules["torch"].cuda.is_initialized():
+        return gpus  # It is too late to show more GPUs, but rank 0 needs only the first.
     _show_gpus(max(gpus, default=0) + 1)
     return check(gpus, *args, **kwargs)
 

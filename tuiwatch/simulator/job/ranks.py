@@ -67,6 +67,7 @@ def _fake_groups(c10d: Any) -> None:
     c10d._new_process_group_helper = new_fake_group
     # These would wait for the other ranks, or read what they had sent.
     c10d._store_based_barrier = c10d.monitored_barrier = c10d.broadcast_object_list = lambda *_, **__: None
+    c10d.ProcessGroup.monitored_barrier = c10d.monitored_barrier
 
 
 @functools.cache
