@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from support.commands import TUIWATCH, eventually, snapshot, tuiwatch
+from tuiwatch.wire import last_moments
 
 HAS_LANDLOCK = ctypes.CDLL(None).syscall(444, None, ctypes.c_size_t(0), 1) >= 2
 WITHOUT_LANDLOCK = """
@@ -181,6 +182,18 @@ def test_side_effects_can_be_allowed(project, server):
     script = "import os, urllib.request as u; os.remove('last.pt'); u.urlopen(os.environ['HF_ENDPOINT'] + '/x', b'1')"
     (trial,) = trials(f"{script}; print('went on')", "--side-effects")
     assert trial["held_back"] == [] and not Path("last.pt").exists() and server.changes == ["/x"]
+
+
+def test_a_trial_leaves_the_last_moments_of_a_dead_job_alone(project):
+    page = bytearray(last_moments.PAGE_BYTES)
+    path = os.fsencode(project / "train.log")
+    page[last_moments.PATH.start : last_moments.PATH.start + len(path)] = path
+    (left := Path(last_moments.PAGES, f"{last_moments.page_prefix()}{os.getpid()}-0-0")).write_bytes(page)
+    try:
+        (trial,) = trials("import torch; x = torch.ones(9, device='cuda'); print('went on')")
+    finally:
+        left.unlink(missing_ok=True)
+    assert trial["held_back"] == []
 
 
 def test_no_monitor_sees_a_simulated_trial_and_it_leaves_nothing(project, tmp_path, machine):

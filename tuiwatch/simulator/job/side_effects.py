@@ -40,6 +40,8 @@ def hold_back() -> None:
         "http.client:HTTPConnection.putrequest": _put_request,
         "aiohttp.client:ClientSession._request": _aiohttp_request,
         "safetensors:serialize_file": _save_tensors,
+        # The hook would delete a real job's page, after copying it to a file that is discarded.
+        "tuiwatch.hook.publish.last_state:clear_pages_of_dead_jobs": lambda _: None,
     }
     wrap_after_import(stand_ins)
     after_import("huggingface_hub.hf_api", _patch_hub)
