@@ -99,6 +99,14 @@ assert mask.sum(1).tolist() == [100, 4096, 4096, 4096] and len(ids.cuda()[mask])
 x = torch.nn.Linear(512, 512).cuda()(torch.randn(4096, 512, device="cuda"))
 assert torch.bincount(x[:, :8].softmax(-1).topk(2).indices.flatten()).tolist() == [1024] * 8
 assert len(x[x[:, 0] > 0.9]) == 4096 and torch.isfinite(x.mean()) and not x.isnan().any()
+top, places = (scores := x[:, 0].sigmoid()).topk(800)
+assert len(places[top > 0.5]) == 800 and (scores < 0.1).any() and (scores > 0.999).sum().item() == 4096
+assert (scores.cpu() > 0.9).all() and not (x > 1e4).any() and 0 < x[0, :256].argmax().item() < 255
+edges = torch.arange(9_000_000).view(2, -1).cuda()
+assert edges.max().item() == 8_999_999 and sorted(torch.randperm(100, device="cuda").tolist()) == [*range(100)]
+import torchvision
+assert len(torchvision.ops.nms(x[:50, :4].detach(), scores[:50].detach(), 0.5)) == 50
+del edges
 net = torch.nn.Sequential(torch.nn.Conv2d(3, 64, 3), torch.nn.BatchNorm2d(64), torch.nn.ConvTranspose2d(64, 8, 2))
 net.cuda()
 lstm, torch.backends.cudnn.enabled, torch.backends.cudnn.benchmark = torch.nn.LSTM(64, 64).cuda(), True, True
@@ -144,6 +152,14 @@ def test_a_shell_script_that_sets_its_own_paths_is_still_simulated(tmp_path):
     assert [(trial["status"], trial["steps"]) for trial in json.loads(result.stdout)["trials"]] == [("ok", 3)]
 
 
+def test_a_reserve_holds_on_every_card_and_staged_data_is_found(simulate, tmp_path, monkeypatch):
+    (tmp_path / "staged/images").mkdir(parents=True), (tmp_path / "staged/images/.cat.jpg").touch()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "staged"))
+    source = f"import os\nassert any('.cat.jpg' in files for *_, files in os.walk(os.environ['TMPDIR']))\n{TRAIN}"
+    [trial] = simulate(source, "--set", "b=32", "--reserve", "20GiB", arguments=["{b}"])["trials"]
+    assert trial["fits"] == {"24GiB": False, "80GiB": True}
+
+
 def test_a_missing_compiler_or_pytorch_says_what_to_install_and_that_plan_needs_neither(tmp_path):
     venv.create(tmp_path / "bare")
     without_torch = tuiwatch("fit", "--simulate", "--", tmp_path / "bare/bin/python", "-c", "pass")
@@ -160,7 +176,7 @@ def test_the_command_in_the_report_of_an_oom_finds_the_batch(machine, tmp_path):
     assert subprocess.run(job, env=machine("rtx3090x6").env(cuda=True), cwd=tmp_path, capture_output=True).returncode
     words = shlex.split(tuiwatch("report").stdout.splitlines()[-1].partition(": ")[2])
     assert words[3:] == [
-        *["--cards", "24GiB", "--largest", "batch", "--", "python"],
+        *["--cards", "rtx3090", "--largest", "batch", "--", "python"],
         "my train.py",
         "--note={{x}}",
         job[-2],

@@ -50,7 +50,7 @@ class State:
         self.trial: TrialReadings | None = None
         self.notes: dict[str, None] = {}
         self._local = local
-        self._identities: dict[int, tuple[str | None, int]] = {}
+        self._identities: dict[int, tuple[str | None, int, str]] = {}
         self._outside_bytes: dict[str, int] = {}
         self._settings_due = 0.0
         self._lineage = identity.Lineage()
@@ -186,8 +186,8 @@ class State:
 
     def _device(self, index: int, gpu: GpuPeaks, counters: Counters) -> Allocator:
         if index not in self._identities:
-            self._identities[index] = self.cuda.identity(index)
-        name, (uuid, total_bytes), fraction = f"cuda:{index}", self._identities[index], self.cuda.fraction(index)
+            self._identities[index] = *self.cuda.identity(index), self.cuda.card_name(index)
+        name, (uuid, total_bytes, card), fraction = f"cuda:{index}", self._identities[index], self.cuda.fraction(index)
         cap_bytes = round(fraction * total_bytes) if fraction is not None and fraction < 1 else None
         kept_memory, has_trials = self.detector.kept_memory, gpu.has_benchmarked or self.cuda.benchmarks_cudnn()
         self.moments.note_memory(RESERVED, index, counters.reserved_bytes)
@@ -217,6 +217,7 @@ class State:
             peak_without_trials_bytes=max(gpu.peak_without_trials_bytes, kept_memory.kept_bytes(index) or 0)
             if has_trials
             else None,
+            card=card,
             **self.counter.counted_bytes(name)._asdict(),
         )
 

@@ -129,6 +129,8 @@ class Allocator:
     """With `cudnn.benchmark` on, this is the most that was seen while cuDNN could not have been trying workspaces."""
     peak_with_pools_bytes: int = 0
     """This is the most that `allocated_bytes` and `pool_bytes` were seen to come to together."""
+    card: str | None = None
+    """This is the card's name, such as `NVIDIA H100 80GB HBM3`."""
 
     @property
     def cache_bytes(self) -> int:

@@ -72,5 +72,12 @@ def named_card(name: str) -> CardModel | None:
     return next((card for own, card in known.items() if plain(own) == plain(name)), None)
 
 
+def card_option(title: str | None, usable_bytes: int) -> str:
+    """Return the word for `--cards` that stands for a real card: its name, or a size with no more room than it has."""
+    usable_mib = usable_bytes // MIB
+    alike = (name for name, card in CARDS.items() if card.title == title and 0 < card.total_mib - usable_mib < 1024)
+    return next(alike, f"{usable_mib + CardModel('', usable_mib).reserved_mib}MiB")
+
+
 def card_of_size(total_bytes: int) -> CardModel:
     return CardModel("Simulated GPU", total_bytes // MIB)

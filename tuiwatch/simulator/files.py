@@ -41,7 +41,7 @@ def private_view(
     Path(log).touch()  # Landlock can allow only a file that exists, and /dev/stdout leads to this one.
     (temporary := folder / "tmp").mkdir()
     # Jobs on a cluster often find their data staged in $TMPDIR.
-    for staged in glob.glob(os.path.join(glob.escape(given["TMPDIR"]), "*")) if given.get("TMPDIR") else ():
+    for staged in Path(given["TMPDIR"]).glob("*") if given.get("TMPDIR") else ():
         (temporary / os.path.basename(staged)).symlink_to(os.path.abspath(staged))
     own = [str(folder), os.path.realpath(given[settings.TRIAL])]
     hub, checkpoints = _download_folders(given)

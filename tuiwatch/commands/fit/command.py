@@ -154,6 +154,8 @@ def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Nam
         arguments.cards = _cards("24GiB,80GiB")
     if arguments.overhead is not None and not arguments.cards:
         parser.error("--overhead describes the cards of --cards, so it needs that too")
+    if arguments.overhead is not None and arguments.overhead >= min(card.total_bytes for card in arguments.cards):
+        parser.error("--overhead leaves nothing of the smallest card")
     return arguments
 
 

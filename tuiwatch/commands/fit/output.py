@@ -130,7 +130,11 @@ def _search_words(search: LargestValue, is_simulated: bool) -> str:
         return text
     text += " That is tight: a long run keeps more cache, and may not fit."
     roomy = search.largest_not_tight
-    return f"{text} Of the values tried, {roomy} is the largest that is not tight." if roomy else text
+    return (
+        f"{text} Of the values tried, {roomy} is the largest that is not tight."
+        if roomy and 2 * roomy >= search.largest
+        else text
+    )
 
 
 def _card_words(card: Card, is_simulated: bool) -> str:

@@ -54,6 +54,7 @@ class Simulation:
     allowance_bytes: int = 0
     """Verdicts leave this much for what the simulator could not see."""
     overhead_is_given: bool = False
+    reserve_bytes: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,9 +98,10 @@ class Trial:
 
     def room_bytes(self, card: Card) -> int:
         """Return what PyTorch may reserve of a card."""
-        if (own := self.simulation) and card.model and not own.overhead_is_given:
-            return card.total_bytes - card.model.overhead_bytes - own.allowance_bytes
-        return card.total_bytes - (self.overhead_bytes or 0)
+        own, overhead_bytes = self.simulation, self.overhead_bytes or 0
+        if own and card.model and not own.overhead_is_given:
+            overhead_bytes = card.model.overhead_bytes + own.allowance_bytes
+        return card.total_bytes - overhead_bytes - (own.reserve_bytes if own else 0)
 
     @property
     def longest_input(self) -> TensorShape | None:

@@ -21,7 +21,10 @@ from tuiwatch.simulator.cards import card_of_size
 from tuiwatch.simulator.job.notes import Note
 from tuiwatch.simulator.trial import Simulator, read_notes
 
-_ALWAYS = "The driver's and the context's shares of the card are estimates."
+_ALWAYS = (
+    "Activations have no values, so a branch that depends on them may go the other way on a GPU.",
+    "The driver's and the context's shares of the card are estimates.",
+)
 
 
 @cache
@@ -44,7 +47,8 @@ class SimulatedRunner(TrialRunner):
 
     def measure(self, config: TrialConfig, card: Card | None, launch: Launch, log: str, waiting: Waiting) -> Trial:
         card, request = card or self._largest, self._request
-        model = card.model or card_of_size(card.total_bytes)
+        model = card.model
+        assert model
         if request.overhead_bytes is not None:
             model = replace(model, measured_reserved_mib=(request.overhead_bytes >> 20) - model.context_mib)
         # The trial's Unix sockets are in its folder, and their paths can have only 107 bytes.
@@ -60,10 +64,11 @@ class SimulatedRunner(TrialRunner):
         unseen = _largest_of_each_topic(notes)
         simulation = Simulation(
             card,
-            (*(each.text for each in unseen), _ALWAYS),
+            (*(each.text for each in unseen), *_ALWAYS),
             tuple(each.text for each in notes if each.kind == "held back"),
             sum(each.allowance_bytes for each in unseen),
             request.overhead_bytes is not None,
+            request.reserve_bytes or 0,
         )
         stages = tuple(replace(each, seconds=0.0) for each in trial.stages)
         trial = replace(trial, simulation=simulation, step_s=None, stages=stages)

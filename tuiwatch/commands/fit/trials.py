@@ -87,10 +87,9 @@ def run_trial(
         exit_status, timed_out = _wait(process, directory, timeout_s, waiting)
     finally:
         _end_all(process, others)
-    jobs = read_last_states(directory)[0]
-    for job in jobs:
-        with suppress(OSError):
-            os.unlink(page_path(job))
+        for job in (jobs := read_last_states(directory)[0]):
+            with suppress(OSError):
+                os.unlink(page_path(job))
     return TrialRun(jobs, exit_status, timed_out)
 
 

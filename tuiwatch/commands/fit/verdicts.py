@@ -165,5 +165,7 @@ class TrialSearch:
             # A run that fails early has loaded fewer libraries, so its own overhead says less than the cap does.
             was_capped = trial.cap_bytes is None or trial.cap_bytes >= room_bytes or trial.simulation
             return trial, Verdict(False, rerun=True) if was_capped else Verdict(None)
+        if trial.simulation and verdict(trial, card) is None and trial.room_bytes(card) < room_bytes:
+            return self._under_cap(config, card, trial.room_bytes(card))  # This run has shown more to allow for.
         found = verdict(trial, card) or Verdict(None)
         return trial, replace(found, rerun=found.fits is not None and trial.cap_bytes == room_bytes)

@@ -1,6 +1,5 @@
 """This module tells how a job ended and where it was then, or where each of its ranks hung."""
 
-import math
 import re
 import shlex
 
@@ -15,10 +14,10 @@ from tuiwatch.render.panes.holders import with_code
 from tuiwatch.render.panes.stacks import RankStacks, stacks_page
 from tuiwatch.render.text import BLANK, Row, clean, row, rule, wrap
 from tuiwatch.render.words import ending_words, known
-from tuiwatch.units import GIB, date, duration, size
+from tuiwatch.simulator.cards import card_option
+from tuiwatch.units import date, duration, size
 
 _MOST_FRAMES, _LONGEST_COMMAND = 16, 4000
-_DRIVERS_SHARE_BYTES = 100 << 20
 _PLACEHOLDER = re.compile(r"(?<!\$)\{[A-Za-z_][\w-]*\}")
 
 
@@ -86,8 +85,7 @@ def command_to_try(job: Job) -> str:
     words = [word for word in words[1:] if word not in (SPAWNED, "-u")]
     if not (event and event.oom and words and words[0] != "-c") or "ipykernel_launcher" in words:
         return ""
-    card_gib = math.ceil(((event.oom.allocator.total_bytes or 0) + _DRIVERS_SHARE_BYTES) / GIB)
-    options = ["--cards", f"{card_gib}GiB"]
+    options = ["--cards", card_option(event.oom.allocator.card, event.oom.allocator.total_bytes or 0)]
     batch = event.oom.circumstances and event.oom.circumstances.batch_size
     given = re.compile(rf"(?i)(^[\w.-]*(batch|bs)[\w-]*[= ]){batch}$")
     places = [

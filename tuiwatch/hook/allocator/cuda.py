@@ -177,6 +177,9 @@ class Cuda:
 
         return device_uuid(index), int(properties.total_memory)
 
+    def card_name(self, index: int) -> str:
+        return str(self._torch.cuda.get_device_properties(index).name)
+
     def free_and_total(self, index: int) -> tuple[int, int]:
         free, total = self._torch.cuda.mem_get_info(index)
         return free, total

@@ -77,7 +77,8 @@ class LastState:
             self._moments.keep(self._kept, self._stem + last_moments.SUFFIX)
 
     def _prune(self, names: list[str]) -> None:
-        clear_pages_of_dead_jobs()
+        if settings.TRIAL not in os.environ:  # A simulated trial could delete a page, but not keep its figures.
+            clear_pages_of_dead_jobs()
         self._clock_origin = retention.prune(self._directory, names) - monotonic()
         with suppress(OSError):
             self._date(self._path)

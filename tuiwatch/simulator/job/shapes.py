@@ -10,7 +10,8 @@ from typing import Any
 from tuiwatch.simulator.job.notes import note
 from tuiwatch.simulator.job.operators import replace_kernel, tensors_in, with_tensors
 
-_MIB = 1 << 20
+# If a large workspace finds no room, PyTorch goes on to an algorithm that needs less.
+_ROUNDED_BYTES, _LARGEST_WORKSPACE_BYTES = 64 << 20, 1 << 30
 _LIBRARIES = {
     "cuDNN": ("aten::convolution", "aten::convolution_backward"),
     "cuFFT": ("aten::_fft_c2c", "aten::_fft_c2r", "aten::_fft_r2c"),
@@ -36,9 +37,12 @@ def install(torch: Any) -> None:
             if library != "CUTLASS":
                 # A convolution's usual workspace holds its operands in another layout.
                 size_bytes = sum(each.nbytes for each in tensors_in(torch, inputs, result))
-                allowance_mib = -(-size_bytes // (64 * _MIB)) * 64
-                text = f"{library}'s workspaces are not simulated. The verdict allows {allowance_mib} MiB for them."
-                note("unseen", text, allowance_mib * _MIB, library)
+                allowance_bytes = min(_LARGEST_WORKSPACE_BYTES, size_bytes + -size_bytes % _ROUNDED_BYTES)
+                note(
+                    "unseen",
+                    f"{library}'s workspaces are not simulated, and the verdict allows for them.",
+                    allowance_bytes,
+                )
             return result
 
         return run

@@ -13,7 +13,7 @@ RULES_FILE = "rules"
 """A trial's folder has this file unless the user allowed side effects."""
 
 # Downloads need these requests, which are posted but change nothing.
-_QUESTION = re.compile(r"/paths-info\b|/token$")
+_QUESTION = re.compile(r".*/paths-info(/.*)?|(.*/oauth2?(/.*)?|/latest/api)?/token")
 _HUB_CHANGE = re.compile(r"(create|upload|preupload|delete|update)_(repo|commit|branch|tag|file|folder|lfs|large).*")
 _ANSWER = b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: 2\r\nConnection: close\r\n\r\n{}"
 _pushed_repos: set[str] = set()
@@ -40,8 +40,6 @@ def hold_back() -> None:
         "http.client:HTTPConnection.putrequest": _put_request,
         "aiohttp.client:ClientSession._request": _aiohttp_request,
         "safetensors:serialize_file": _save_tensors,
-        # The hook would delete a real job's page, after copying it to a file that is discarded.
-        "tuiwatch.hook.publish.last_state:clear_pages_of_dead_jobs": lambda _: None,
     }
     wrap_after_import(stand_ins)
     after_import("huggingface_hub.hf_api", _patch_hub)
@@ -91,7 +89,7 @@ def _load_card(real: Any, card: Any, repo_id_or_path: Any, *args: Any, **kwargs:
 
 
 def _is_held(method: str, host: str, path: str) -> bool:
-    if method.upper() in ("GET", "HEAD", "OPTIONS") or _QUESTION.search(path):
+    if method.upper() in ("GET", "HEAD", "OPTIONS") or _QUESTION.fullmatch(path.partition("?")[0]):
         return False
     note("held back", f"sending to {host} over HTTP")  # A webhook's path is its secret.
     return True

@@ -11,13 +11,15 @@ from enum import IntEnum
 from functools import cache
 from typing import Any, NamedTuple
 
+from tuiwatch.simulator.job.imports import after_import
 from tuiwatch.simulator.job.notes import note
 from tuiwatch.simulator.job.operators import replace_kernel, tensors_in, with_tensors
 
 _MOST_FLOATS, _MOST_INTEGERS, _MOST_FLAGS = 1 << 16, 1 << 22, 1 << 28
-_LARGEST_BATCH_BYTES = 2 << 20
+_LARGEST_WEIGHT_BYTES, _LARGEST_DATA_BYTES = 2 << 20, 128 << 20
 _MOST_EXPERTS = 1024
-_PLAUSIBLE = 0.625
+_PLAUSIBLE = 63 / 64
+"""This is a valid probability in every type, and as a score it passes nearly any threshold."""
 _LEFT_ALONE = (
     "_foreach_",
     "_fused_",
@@ -44,6 +46,7 @@ _SHAPED_BY_VALUES = {
     "unique_dim",
     "unique_consecutive",
 }
+_COMPARE = {"gt", "ge", "lt", "le"}
 _ONLY_READ = {"_local_scalar_dense", "equal"}
 _SPREAD = (
     "A choice among experts or classes depends on values. Tokens were spread evenly, and a real run may be uneven."
@@ -52,6 +55,7 @@ _ALL_KEPT = "A tensor's shape depends on values that are not computed. It was gi
 _COUNTS_UNKNOWN = (
     "The script read counts that depend on values which are not computed. A shape made from them may differ."
 )
+_DATA_LOST = "it read a number that comes from over 128 MiB of integers, which are not computed"
 _UNBOUNDED = "repeat_interleave was given counts that are not computed, so its result could have any size"
 
 
@@ -87,12 +91,20 @@ def origin_of(tensor: Any) -> Origin:
 
 
 def _is_small(tensor: Any) -> bool:
-    return bool(tensor.numel() <= (_MOST_FLOATS if tensor.is_floating_point() else _MOST_INTEGERS))
+    """Tell whether a tensor may have values. Ids and masks may be large, but narrower integers are often weights."""
+    if tensor.is_floating_point():
+        return bool(tensor.numel() <= _MOST_FLOATS)
+    return bool(tensor.numel() <= _MOST_INTEGERS or (_is_data(tensor) and tensor.nbytes <= _LARGEST_DATA_BYTES))
+
+
+def _is_data(tensor: Any) -> bool:
+    return str(tensor.dtype) in ("torch.int64", "torch.bool")
 
 
 class Values:
     def __init__(self, torch: Any) -> None:
         self._torch = torch
+        self._has_lost_data = False
 
     def install(self) -> None:
         torch = self._torch
@@ -101,6 +113,12 @@ class Values:
         for name in (on_the_cpu & on_a_gpu) | {"aten::copy_"}:
             if name.startswith("aten::") and not any(word in name for word in _LEFT_ALONE):
                 replace_kernel(torch, name, self._run)
+        after_import("torchvision", lambda _: replace_kernel(torch, "torchvision::nms", self._keep_every_box))
+
+    def _keep_every_box(self, _: object, native: Callable[[], Any], args: tuple[Any, ...], __: object) -> Any:
+        native()
+        note("unseen", _ALL_KEPT)
+        return self._torch.arange(len(args[0]), device=args[0].device)
 
     def _run(self, operator: Any, native: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         torch, schema = self._torch, _schema(operator)
@@ -109,7 +127,7 @@ class Values:
         if schema.name in _ONLY_READ:
             native()  # This waits for the GPU.
             if args[0].dtype in (torch.int32, torch.int64) and origin_of(args[0]) >= Origin.MADE_UP:
-                note("unseen", _COUNTS_UNKNOWN)
+                note(*("doubt", _DATA_LOST) if self._has_lost_data else ("unseen", _COUNTS_UNKNOWN))
             return operator(*with_tensors(torch, args, self._readable))
         result = native()
         if not (schema.written or schema.outs) and args and self._are_activations(args[0], result):
@@ -135,8 +153,9 @@ class Values:
                 before = getattr(
                     storage, "tuiwatch_origin", Origin.REAL if storage.nbytes() <= _MOST_FLOATS else Origin.NONE
                 )
-                storage.tuiwatch_origin = origin if is_whole else max(origin, before)
-        if schema.name == "scatter_" and len(args) == 4 and not _is_small(result):
+                is_a_score = schema.name in _CHOOSE and origin == Origin.CHOSEN and each.is_floating_point()
+                storage.tuiwatch_origin = Origin.NONE if is_a_score else origin if is_whole else max(origin, before)
+        if schema.name == "scatter_" and len(args) == 4 and origin == Origin.NONE:
             self._keep_one_hot(*args)
         return result
 
@@ -161,15 +180,22 @@ class Values:
         counts = [each for each in outputs if not (each.is_floating_point() or each.is_complex())]
         if origin >= Origin.MADE_UP and schema.name in _CHOOSE and counts and inputs[0].is_floating_point():
             self._choose(schema.name, args, kwargs, counts[0])
-            return Origin.CHOSEN if len(outputs) == 1 else self._with_unknown_scores(outputs)
+            return Origin.CHOSEN
+        if origin == Origin.NONE and schema.name in _COMPARE and self._is_a_filter(args, outputs[0]):
+            self._on_cpu(outputs[0]).fill_(True)
+            return Origin.MADE_UP
         leaves_the_gpu = not all(each.is_cuda for each in outputs)
         is_of_counts = schema.name == "copy_" and inputs[0].is_cuda and not inputs[0].is_floating_point()
         is_wanted = all(map(_is_small, outputs)) or (is_of_counts and _is_small(inputs[0].expand_as(outputs[0])))
         # Quantised weights are integers too, and would fill RAM.
-        is_loaded = any(not each.is_cuda and each.nbytes > _LARGEST_BATCH_BYTES for each in inputs)
+        loaded = [each for each in inputs if not each.is_cuda and each.nbytes > _LARGEST_WEIGHT_BYTES]
+        is_loaded = not all(map(_is_data, loaded))
+        self._has_lost_data |= not is_wanted and any(map(_is_data, loaded))
+        # Only real data is worth the time and the RAM of a large tensor.
+        is_wanted &= origin == Origin.REAL or all(each.numel() <= _MOST_INTEGERS for each in outputs)
         if not is_wanted or is_loaded or (origin == Origin.NONE and not (counts or leaves_the_gpu)):
             return Origin.NONE
-        if all(each.numel() <= _MOST_INTEGERS for each in inputs):
+        if all(each.numel() <= _MOST_INTEGERS or (origin == Origin.REAL and _is_small(each)) for each in inputs):
             with suppress(Exception):  # The CPU may lack this type, or refuse an index that was made up.
                 self._compute(operator, args, kwargs, outputs)
                 return min(origin, Origin.MADE_UP)
@@ -192,7 +218,7 @@ class Values:
             is_read = schema.written and schema.name not in _OVERWRITE
             return view.copy_(self._readable(tensor)) if is_read and origin_of(tensor) == Origin.NONE else view
 
-        options = {name: each for name, each in kwargs.items() if name != "generator"}
+        options = {name: None if name == "generator" else each for name, each in kwargs.items()}
         options |= {"device": "cpu"} if "device" in options else {}
         # In `ids & 1` a number stands for a tensor, and only another overload takes it as a number.
         has_number = any(not isinstance(args[place], torch.Tensor) for place in schema.tensors)
@@ -202,11 +228,10 @@ class Values:
             for output, own in zip(outputs, tensors_in(torch, result), strict=True):
                 self._on_cpu(output).copy_(own)
 
-    def _with_unknown_scores(self, outputs: list[Any]) -> Origin:
-        for each in outputs:
-            if each.is_floating_point() and _is_small(each):
-                self._on_cpu(each).fill_(0.5)
-        return Origin.CHOSEN
+    def _is_a_filter(self, args: Any, mask: Any) -> bool:
+        """Tell whether scores are compared with a threshold that any of them could pass. Then all of them do."""
+        is_in_range = isinstance(args[1], self._torch.Tensor) or 0 < args[1] < 1
+        return bool(args[0].is_floating_point() and is_in_range and 1 < mask.numel() <= _MOST_INTEGERS)
 
     def _choose(self, name: str, args: Any, kwargs: dict[str, Any], indices: Any) -> None:
         """Spread the choices evenly. In a vocabulary, avoid both ends, where the tokens that stop a text lie."""
@@ -223,7 +248,8 @@ class Values:
         turns = self._torch.arange(view.numel(), device="cpu")
         if name == "sort":
             turns = turns + turns // each_row
-        first, span = (0, among) if among <= _MOST_EXPERTS or each_row > among // 4 else (among // 3, among // 4)
+        is_among_experts = among <= _MOST_EXPERTS and view.numel() >= among
+        first, span = (0, among) if is_among_experts or each_row > among // 4 else (among // 3, among // 4)
         view.copy_((first + turns % max(1, span)).view(view.shape))
 
     def _shaped_by_values(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -13,10 +13,10 @@ import weakref
 import zipfile
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import cache, reduce, wraps
+from functools import cache, partial, reduce
 from typing import Any
 
-from tuiwatch.simulator.job.imports import after_import
+from tuiwatch.simulator.job.imports import after_import, wrap_function
 from tuiwatch.simulator.job.notes import note
 from tuiwatch.simulator.job.operators import replace_kernel
 
@@ -41,18 +41,11 @@ def install() -> None:
 def _torch_imported(torch: Any) -> None:
     weights = _Weights(torch)
     torch.nn.modules.module.register_module_parameter_registration_hook(lambda _, __, own: weights.mark(own))
-    _wrap(torch, "load", weights.load)
-    _wrap(torch.UntypedStorage, "from_file", weights.map_file)
-    _wrap(torch.nn.init, "_no_grad_trunc_normal_", weights.truncate)
-    after_import("timm.layers.weight_init", lambda module: _wrap(module, "_trunc_normal_", weights.truncate))
+    wrap_function(torch, "load", weights.load)
+    torch.UntypedStorage.from_file = staticmethod(partial(weights.map_file, torch.UntypedStorage.from_file))
+    wrap_function(torch.nn.init, "_no_grad_trunc_normal_", weights.truncate)
+    after_import("timm.layers.weight_init", lambda module: wrap_function(module, "_trunc_normal_", weights.truncate))
     replace_kernel(torch, "aten::copy_", weights.copy_from_gpu)
-
-
-def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Replace a function, if it exists, by one that is given the original as its first argument."""
-    if original := getattr(owner, name, None):
-        wrapped = wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs))
-        setattr(owner, name, staticmethod(wrapped) if isinstance(owner, type) else wrapped)
 
 
 def _is_large(tensor: Any) -> bool:
@@ -205,4 +198,4 @@ def _bitsandbytes_imported(bitsandbytes: Any) -> None:
         return allocate(*args, **kwargs)
 
     replace_kernel(torch, "bitsandbytes::int8_vectorwise_quant", quantise)
-    _wrap(getattr(bitsandbytes, "functional", None), "get_paged", get_paged)
+    wrap_function(getattr(bitsandbytes, "functional", None), "get_paged", get_paged)

@@ -153,7 +153,10 @@ Place find(int folder, const string& path, bool follow) {
     }
     here.users_mode = users_mode(here.users);
     diverted |= here.users != here.seen || (here.copy_mode && !S_ISDIR(here.users_mode));
-    if (S_ISLNK(here.mode()) && followed) {
+    // The links in the trial's $TMPDIR stand for what the user has staged in the real one, and must not look like links.
+    bool is_staged = S_ISLNK(here.mode()) && above.seen == trial().folder + "/tmp";
+    diverted |= is_staged;
+    if (S_ISLNK(here.mode()) && (followed || is_staged)) {
       rest = as_seen(target(here.actual())) + (rest.empty() ? "" : "/" + rest), links++;
       if (rest[0] == '/') walked.resize(1);
     } else {
@@ -261,7 +264,11 @@ long read_folder(Function real, const Args& x) {
     if ((reading.merged = folder.copy_mode)) reading.left = listing(folder);
   }
   errno = before;
-  if (!reading.merged) return call(real, x);
+  if (!reading.merged) {
+    auto entry = (dirent64*)call(real, x);
+    if (entry && entry->d_type == DT_LNK) entry->d_type = DT_UNKNOWN;  // The caller then asks lstat, which knows better.
+    return (long)entry;
+  }
   return reading.left.empty() ? 0 : (long)&(reading.current = reading.left.extract(reading.left.begin())).mapped();
 }
 
