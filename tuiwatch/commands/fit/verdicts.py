@@ -16,7 +16,7 @@ _SURELY_TOO_MUCH = 1.05
 _MUCH_IN_PIECES = 0.05
 _LARGEST_VALUE = 1 << 24
 _FIRST_VALUES_MAY_FAIL = 2
-_MOST_GUESSES, _LONGEST_LEAP = 8, 64
+_MOST_GUESSES, _FIRST_LEAP, _LONGEST_LEAP = 8, 4, 64
 
 
 def verdict(trial: Trial, card: Card) -> Verdict | None:
@@ -59,8 +59,8 @@ def _fragmentation(fitting: Trial, failing: Trial, ratio: float) -> int:
 
 def _guess(tried: Mapping[int, Trial], fitting: Sequence[int], failing: int | None, card: Card) -> int | None:
     """Return the value at which the first stage would just fill the card, going by the last two that fitted."""
-    if len(fitting) < 2:
-        return None
+    if len(fitting) < 2:  # At the smallest values, a stage's peak is often one that does not grow.
+        return min(_LARGEST_VALUE, _FIRST_LEAP * fitting[0]) if fitting and failing is None else None
     (low, high), room_bytes = fitting[-2:], tried[fitting[-1]].room_bytes(card)
     before, now = ({each.name: each.peak_allocated_bytes or 0 for each in tried[value].stages} for value in (low, high))
     grown = {name: peak - before[name] for name, peak in now.items() if peak > before.get(name, peak)}
@@ -68,7 +68,7 @@ def _guess(tried: Mapping[int, Trial], fitting: Sequence[int], failing: int | No
         return None
     reached = min(high + (room_bytes - now[name]) * (high - low) / size for name, size in grown.items())
     # Once a guess has failed for the cache that it left out, the answer is probably not far below.
-    below = math.inf if failing is None else failing - max(1, (failing - high) // 8)
+    below = math.inf if failing is None else failing - max(1, (failing - high) // 4)
     return max(high + 1, int(min(reached, below, _LONGEST_LEAP * high, _LARGEST_VALUE)))
 
 
