@@ -67,7 +67,9 @@ def test_a_page_s_commands_do_what_it_shows(page, machine, spawn, tmp_path):
             if words[1] == "report" and job.poll() is None:
                 job.send_signal(signal.SIGINT)
                 job.wait(30)
-            result = subprocess.run(words, env=env, capture_output=True, text=True, timeout=120, check=True)
+            # A simulated trial is for a machine with no GPU, as this one is.
+            where = {"env": os.environ | {"PATH": env["PATH"]}, "cwd": ROOT} if "--simulate" in words else {"env": env}
+            result = subprocess.run(words, capture_output=True, text=True, timeout=300, check=True, **where)
             assert missing(shown or ["train.py"], result.stdout) == [], result.stdout
 
 

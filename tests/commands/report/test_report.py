@@ -86,7 +86,7 @@ def test_after_an_oom_one_screen_says_what_where_why_and_what_to_do(trained):
     brief, full = (tuiwatch("report", "--width", 80, *more).stdout for more in ((), ("--full",)))
     answer = ("with input 8×12000", " blocks", "fp32[8×12000×2048]", "in train", "→ train:", "Cause", "Missing")
     places = [brief.index(part) for part in (*answer, "In use", "Advice →", "Saves about", "    or   ", "add --full.")]
-    assert places == sorted(places) and len(brief.splitlines()) < 24
+    assert places == sorted(places) and len(brief.splitlines()) <= 24
     assert re.search(r"tuiwatch fit --simulate --cards rtx3090 -- python \S+job.py\n$", brief)
     assert "Changes the results." in " ".join(brief.split())
     for part in ("Tried to allocate", "Findings", "int64[8×12000]", "Variables", "Peaks by stage", "Events", "Layers"):

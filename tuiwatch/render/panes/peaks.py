@@ -21,7 +21,7 @@ from tuiwatch.units import clock, duration, exact_count, mib, shape_text, size
 _LABEL_WIDTH, _LONGEST_FACT = 9, 4000
 _STYLES = {"": "cyan", "Cause": "bold red"}
 # This leaves a screen of 24 rows room for the report's other lines and a prompt.
-_BRIEF_ROWS = 18
+_BRIEF_ROWS = 19
 MOST_EVENTS, MOST_OOMS = 12, 3
 """A snapshot or a report shows at most this many. The JSON has them all."""
 
