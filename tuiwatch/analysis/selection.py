@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tuiwatch.errors import UserError
 from tuiwatch.model.frame import Frame, OutsideCounters, Process
+from tuiwatch.model.gpu import Gpu
 
 _UNPLACED = "it cannot be told which of its devices is on which GPU"
 
@@ -88,6 +89,11 @@ def user_totals(processes: Sequence[Process]) -> list[UserTotal]:
             groups.setdefault(process.user, []).append(process)
     totals = (_total(user, own) for user, own in groups.items())
     return sorted(totals, key=lambda total: (-(total.used_bytes or 0), total.user is None, total.user))
+
+
+def owners_of(frame: Frame, gpu: Gpu) -> list[UserTotal]:
+    """Return the users who have a process on this GPU, each with their memory on it, the largest first."""
+    return user_totals([on_gpus(each, [gpu.index]) for each in frame.processes if gpu.index in each.gpu_indices])
 
 
 def _total(user: str | None, own: Sequence[Process]) -> UserTotal:
