@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from tuiwatch.render.palette import EMPTY
 from tuiwatch.render.text import Row, Span, flow, joined_runs
 
 AXIS_WIDTH = 6
@@ -12,7 +13,7 @@ def load_style(fraction: float) -> str:
     return "green" if fraction < 0.75 else "yellow" if fraction < 0.92 else "red"
 
 
-def bar(parts: Sequence[tuple[float, Span]], total: float, width: int, rest: Span = ("·", "dim")) -> Row:
+def bar(parts: Sequence[tuple[float, Span]], total: float, width: int, rest: Span = EMPTY) -> Row:
     """Draw the parts of a total, end to end. If anything is in use, at least one cell is filled."""
     spans: list[Span] = []
     running, drawn = 0.0, 0

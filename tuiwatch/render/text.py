@@ -8,6 +8,8 @@ from itertools import groupby, zip_longest
 
 from rich.cells import cell_len, set_cell_size
 
+from tuiwatch.render.palette import solid
+
 Span = tuple[str, str]
 """A `Span` is text and its style, which is words from bold, dim, reverse, underline and the ANSI colours."""
 Row = tuple[Span, ...]
@@ -17,8 +19,8 @@ BLANK: Row = ()
 IN_MIB: Row = (("MiB", "dim"),)
 """This stands beside the heading of a table of sizes."""
 
-_DRAWING = "─│┬┴┤╌━■═▪·▁▂▃▄▅▆▇█▓▒░▼▲◀▶▸▾×…→←↑↓≥≤≈°–●○└├╭╮╰╯┃"
-_DRAWING_IN_ASCII = "-|+++-=#=*._.,:=+##%+:v^<>>vx~><^v><~ -*o`|..''#"
+_DRAWING = "─│┬┴┤╌━■═▪·▁▂▃▄▅▆▇█▓▒░▼▲◀▶▸▾×…→←↑↓≥≤≈°–●○└├╭╮╰╯┃▚▀▬"
+_DRAWING_IN_ASCII = "-|+++-=#=*._.,:=+##%+:v^<>>vx~><^v><~ -*o`|..''#ok="
 _TO_ASCII = str.maketrans(_DRAWING, _DRAWING_IN_ASCII)
 _NARROW = frozenset(_DRAWING).union(map(chr, range(32, 127)))
 _UNUSUAL = re.compile(r"[^ -~]")
@@ -176,10 +178,12 @@ def _ascii(text: str) -> str:
     return "".join(char if char.isascii() else "?" * cells(char) for char in text.translate(_TO_ASCII))
 
 
-def finish(rows: Iterable[Row], width: int, ascii_only: bool) -> list[Row]:
-    """Fit the rows to the width, and turn them into ASCII if that is asked for."""
+def finish(rows: Iterable[Row], width: int, ascii_only: bool, colour: bool = False) -> list[Row]:
+    """Fit the rows to the width. Turn them into ASCII if that is asked for, or else make bars in colour solid."""
     fitted = [fit(spans, width) for spans in rows]
-    return [in_ascii(spans) for spans in fitted] if ascii_only else fitted
+    if ascii_only:
+        return [in_ascii(spans) for spans in fitted]
+    return [tuple([(solid(text), style) for text, style in spans]) for spans in fitted] if colour else fitted
 
 
 def plain_text(rows: Iterable[Row], width: int, ascii_only: bool = False) -> str:

@@ -64,4 +64,4 @@ def first_rows(cluster: ClusterState, width: int, height: int) -> list[Row]:
     if cluster.has_frames:
         keys = footer(keymap, state.first_facts() | time_facts(state), width)
         rows = page_rows(with_bars(state, state.first_page, keys, "", width, height))
-    return finish(exactly(rows, height), width, cluster.preferences.ascii_only)
+    return finish(exactly(rows, height), width, cluster.preferences.ascii_only, cluster.preferences.colour)

@@ -50,7 +50,7 @@ class PaneView(Widget):
 
     def _draw(self) -> None:
         rows = exactly(self.pane.draw(self.top), self.pane.height) if self.pane.height else []
-        self.rows = finish(rows, self._width, self._preferences.ascii_only)
+        self.rows = finish(rows, self._width, self._preferences.ascii_only, self._preferences.colour)
 
     def render_line(self, y: int) -> Strip:
         colour, spans = self._preferences.colour, self.rows[y] if y < len(self.rows) else ()
