@@ -6,9 +6,12 @@ from typing import NamedTuple
 
 from tuiwatch.errors import UserError
 from tuiwatch.model.frame import Frame, OutsideCounters, Process
-from tuiwatch.model.gpu import Gpu
+from tuiwatch.model.gpu import Gpu, is_load_explained
+from tuiwatch.units import MIB
 
 _UNPLACED = "it cannot be told which of its devices is on which GPU"
+_TRIFLE_BYTES = 128 * MIB
+"""This is less than any CUDA context takes, and more than a display server keeps on a GPU with no screen."""
 
 
 class Selection(NamedTuple):
@@ -94,6 +97,35 @@ def user_totals(processes: Sequence[Process]) -> list[UserTotal]:
 def owners_of(frame: Frame, gpu: Gpu) -> list[UserTotal]:
     """Return the users who have a process on this GPU, each with their memory on it, the largest first."""
     return user_totals([on_gpus(each, [gpu.index]) for each in frame.processes if gpu.index in each.gpu_indices])
+
+
+def owner_sizes(frame: Frame) -> dict[int, dict[str | None, int | None]]:
+    """Return each user's memory on each GPU, cheaply enough for every frame. A size is None if a part is hidden."""
+    sizes: dict[int, dict[str | None, int | None]] = {gpu.index: {} for gpu in frame.gpus}
+    for process in frame.processes:
+        for use in process.gpus:
+            if use.index in sizes and (use.computes or (use.used_bytes or 0) > _TRIFLE_BYTES):
+                held, more = sizes[use.index].get(process.user, 0), use.used_bytes
+                sizes[use.index][process.user] = None if held is None or more is None else held + more
+        for index in process.gpu_indices if process.job and not process.has_ended else ():
+            sizes.get(index, {}).setdefault(process.user, None)
+    return sizes
+
+
+def free_gpus(frame: Frame) -> list[int]:
+    """Return the GPUs that are known to be sound, unused and empty."""
+    empty = [gpu.index for gpu in frame.gpus if _is_empty(gpu) and gpu.index not in frame.gpus_of_hidden]
+    owners = owner_sizes(frame) if empty else {}
+    return [index for index in empty if not owners[index]]
+
+
+def _is_empty(gpu: Gpu) -> bool:
+    if gpu.state != "ok" or not gpu.processes_listed or gpu.memory_used_bytes is None:
+        return False
+    has_fault = gpu.ecc_uncorrected or gpu.remap_failed or gpu.remap_pending or any(x.disables_gpu for x in gpu.xids)
+    is_closed = gpu.compute_mode == "prohibited" or (gpu.mig_enabled and not gpu.instances)
+    is_still = is_load_explained(gpu.utilization_percent or 0, 0)
+    return is_still and not (has_fault or is_closed) and gpu.memory_used_bytes - gpu.page_cache_bytes <= _TRIFLE_BYTES
 
 
 def _total(user: str | None, own: Sequence[Process]) -> UserTotal:

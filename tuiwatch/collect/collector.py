@@ -150,6 +150,10 @@ class Collector:
         """Read this process's RAM from the next sample on, even if it has no hook."""
         self._ram.shown = pid
 
+    def continue_from(self, recorded: Frame) -> None:
+        """Take over what a recorder's latest frame knows of how long each process has been idle."""
+        self._unused_memory.recorded.append(recorded)
+
     def close(self) -> None:
         """Stop reading. This never waits for a hung call, whose daemon thread ends when the call does."""
         self._closed = True
@@ -235,6 +239,7 @@ class Collector:
         old = self._rows.get(row.pid) or Process(row.pid)
         if hook.gone:
             row = Process(row.pid, old.user, old.command or hook.job.command, started=old.started, owner=old.owner)
+            row = replace(row, cwd=old.cwd)
         elif hook.job.command and not facts.command_read:
             row = replace(row, command=hook.job.command)
         job = matching.join(hook.job, row.gpus, indices, facts.visible_devices)
@@ -258,6 +263,7 @@ class Collector:
             old is not None
             and not (old.job or old.hook_error)
             and outside is old.outside
+            and facts.cwd == old.cwd
             and values == (old.user, old.command, old.gpus, old.cpu_percent, old.rss_bytes, old.started)
             and (facts.owner, facts.rank, facts.group, foreign) == (old.owner, old.rank, old.group, old.foreign)
         ):
@@ -271,6 +277,7 @@ class Collector:
             foreign=foreign,
             numbered_by_srun=facts.numbered_by_srun,
             outside=outside,
+            cwd=facts.cwd,
         )
 
 

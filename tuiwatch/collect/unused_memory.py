@@ -19,6 +19,8 @@ GIVING_BACK_S = 10.0
 _SEARCH_PERIOD_S = 10.0
 _SEARCH_WAIT_S = 0.5
 _MOST_SURVIVORS = 16
+_LONGEST_GAP_S = 60.0
+_START_SLACK_S = 2.0
 _HOLDS_PAGE_CACHE = r"\bG[HB]\d"
 
 
@@ -33,7 +35,10 @@ class _Fork(NamedTuple):
 
 class UnusedMemory:
     def __init__(self) -> None:
-        self._active: dict[int, tuple[float, object]] = {}
+        self.recorded: list[Frame] = []
+        """Any thread may add a recorder's latest frame here, and the next sample takes it."""
+        self._quiet: dict[int, tuple[Process, Process]] = {}
+        """This holds each process that runs no kernel, as it was given and as it was annotated."""
         self._last_seen: dict[int, float] = {}
         self._unlisted_since: dict[int, float] = {}
         self._poller = Poller("tuiwatch-orphans")
@@ -54,23 +59,28 @@ class UnusedMemory:
         if self._may_have_orphans(frame):
             gpus = tuple(self._with_orphans(gpu, frame, now) for gpu in frame.gpus)
             return replace(frame, gpus=gpus, processes=processes)
-        return frame if processes is frame.processes else replace(frame, processes=processes)
+        return replace(frame, processes=processes) if self._quiet else frame
 
     def close(self) -> None:
         self._poller.close()
 
     def _with_idleness(self, frame: Frame) -> tuple[Process, ...]:
-        active: dict[int, tuple[float, object]] = {}
-        idle, accounted = {}, _accounted_for(frame)
+        recorded = [self.recorded.pop() for _ in range(len(self.recorded))]
+        recorded = [each for each in recorded if abs(frame.time - each.time) <= _LONGEST_GAP_S]
+        quiet, accounted = {}, _accounted_for(frame)
         for process in frame.processes:
             if process.gpus and all(use.sm_percent == 0 and use.index in accounted for use in process.gpus):
-                state = process.started, process.gpus, process.job and process.job.step
-                since, earlier = self._active.get(process.pid, (frame.time, state))
-                active[process.pid] = (since if earlier == state else frame.time), state
-                if frame.time - active[process.pid][0] >= IDLE_S:
-                    idle[process.pid] = replace(process, idle_since=since)
-        self._active = active
-        return tuple(idle.get(each.pid, each) for each in frame.processes) if idle else frame.processes
+                given, earlier = self._quiet.get(process.pid, (None, None))
+                since = _quiet_since(process, earlier, frame.time)
+                for each in recorded:
+                    since = min(since, _quiet_since(process, each.process(process.pid), since))
+                times = since, since if frame.time - since >= IDLE_S else None
+                # A process that has not changed stays the same object, so that drawing can skip it.
+                if not (earlier and given is process and times == (earlier.quiet_since, earlier.idle_since)):
+                    earlier = replace(process, quiet_since=times[0], idle_since=times[1])
+                quiet[process.pid] = process, earlier
+        self._quiet = quiet
+        return tuple(quiet[each.pid][1] if each.pid in quiet else each for each in frame.processes)
 
     def _may_have_orphans(self, frame: Frame) -> bool:
         listed_bytes = sum(use.used_bytes or 0 for process in frame.processes for use in process.gpus)
@@ -142,6 +152,15 @@ class UnusedMemory:
             # Reading about a wedged process can block.
             self._poller.run({"search": search}, time.monotonic() + _SEARCH_WAIT_S)
         return [each for each in self._forks if each.gpus is None or str(gpu.minor_number) in each.gpus]
+
+
+def _quiet_since(process: Process, earlier: Process | None, now: float) -> float:
+    """Return since when the process had run no kernel at an earlier sample, or `now` if it has changed since."""
+    if earlier is None or earlier.quiet_since is None or earlier.gpus != process.gpus:
+        return now
+    is_same = abs((process.started or 0) - (earlier.started or 0)) < _START_SLACK_S
+    has_stepped = process.job and earlier.job and process.job.step != earlier.job.step
+    return earlier.quiet_since if is_same and not has_stepped else now
 
 
 def _accounted_for(frame: Frame) -> set[int]:

@@ -116,6 +116,10 @@ class Process:
     host_memory: HostMemory | None = None
     hidden_gpus: tuple[int, ...] = ()
     """The process is also on these GPUs, whose figures a filter has left out."""
+    cwd: str | None = None
+    """This is the working directory, which only the process's owner and root can read."""
+    quiet_since: float | None = None
+    """The process has run no kernel since this time at least. It becomes `idle_since` when that has lasted long."""
 
     @property
     def devices(self) -> tuple[Allocator, ...]:

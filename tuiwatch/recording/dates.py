@@ -13,6 +13,7 @@ from tuiwatch.system.sampling import CLOCK_SLACK_S, uptime_s
 T = TypeVar("T")
 
 _TIME_FIELDS = {"time", "started", "first_step_time", "idle_since", "since", "start", "end", "last_seen"}
+_TIME_FIELDS |= {"quiet_since"}
 _YEAR_2024 = 1_704_067_200
 _TRUSTED_AFTER_S = 3600
 _LONGEST_PAUSE_S = 30 * 86400

@@ -77,7 +77,7 @@ def _process(process: Process) -> Document:
         **fields(process, "pid user rank"),
         "command": list(process.command),
         "owner": process.owner and fields(process.owner, "kind id name runtime"),
-        **fields(process, "foreign guessed"),
+        **fields(process, "foreign guessed cwd quiet_since"),
         **fields(process, "cpu_percent rss_bytes started hook_error idle_since cpu_limit gpu_busy_percent"),
         "world_size": process.group and process.group.size,
         "gpus": [_use(use, process) for use in process.gpus],

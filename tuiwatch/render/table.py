@@ -34,6 +34,8 @@ class Column(Generic[T]):
     """The column wants at least this width, to suit items that are yet to come."""
     if_known: bool = False
     """The column is left out when it would say nothing but N/A."""
+    shorter: Callable[[T], str] | None = None
+    """This returns the text to show where the cell's own does not fit."""
 
 
 class Layout(Generic[T]):
@@ -79,6 +81,7 @@ class Layout(Generic[T]):
                 spans += [*fit(column.draw(item, room), room), (end, "")]
             elif column.cell:
                 text, style = _span(column.cell(item)) if number is None else self._texts[place][number]
+                text = column.shorter(item) if column.shorter and cells(text) > room else text
                 spans.append((_align(text, column, room) + end, style))
         return tuple(spans)
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from typing import TypeVar
 
 from tuiwatch.model.ending import CRASHES, Ending
@@ -12,6 +13,9 @@ from tuiwatch.units import UNKNOWN
 
 _Figure = TypeVar("_Figure")
 _PLAIN_ARGUMENT = re.compile(r"[^\s'\"]+")
+_PYTHON = re.compile(r"^python[\d.]*t?(?: -[BEIOPsSu]+)*(?: -m)? (?!-)")
+_PROGRAM_FOLDER = re.compile(r"(?<!\S)/\S*/(?:bin|site-packages)/")
+_LONG_FOLDER = re.compile(r"(?<![^\s=])(?:/[^\s/]+){2,}(?=(?:/[^\s/]+){2})")
 # This matches Markdown's own marks, and what GitHub would turn into a mention, a formula, an emoji or a link.
 _MARKDOWN_MARKS = re.compile(r"[\\`*_\[\]<>|~#&@$!]|:(?=\S)|(?<=www)\.|^[-+=](?!\d)|(?<=\d)[.)](?= )")
 _CRASH_CAUSES = {
@@ -104,6 +108,31 @@ def short_command(process: Process, longest: int = 300) -> str:
     if " " not in program:
         program = program.rpartition("/")[2]
     return clean(" ".join([program, *arguments])[:longest])
+
+
+@lru_cache(maxsize=1024)
+def brief_command(command: tuple[str, ...]) -> str:
+    """Return the command without its environment's folders, and with only the last two parts of a long path."""
+    text = short_command(Process(0, command=command), 1000) if command else ""
+    return _LONG_FOLDER.sub("…", _PROGRAM_FOLDER.sub("", text))[:300]
+
+
+@lru_cache(maxsize=8)
+def telling_commands(commands: frozenset[tuple[str, ...]]) -> dict[tuple[str, ...], str]:
+    """Return each command without its interpreter, and without the options that all runs of its script share."""
+    runs: dict[str, dict[tuple[str, ...], list[str]]] = {}
+    for command in commands:
+        script, _, rest = _PYTHON.sub("", brief_command(command)).partition(" ")
+        runs.setdefault(script.rpartition("/")[2], {})[command] = [script, *re.split(r" (?=--?[A-Za-z])", rest)]
+    told = {}
+    for name, own in runs.items():
+        shared = set.intersection(*map(set, own.values()))
+        is_alone = all(shared.issuperset(parts) for parts in own.values())
+        for command, (script, *options) in own.items():
+            kept = [each for each in options if is_alone or each not in shared]
+            lead = name if script in shared else script.removeprefix("…/")
+            told[command] = " ".join([lead, *["…"] * (kept != options and any(options)), *kept]).strip()
+    return told
 
 
 def owner_words(owner: Owner, *, whole: bool = False) -> str:

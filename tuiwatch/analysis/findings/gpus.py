@@ -174,7 +174,7 @@ def idle_holder(frame: Frame) -> Iterator[Finding]:
             and all("G" not in use.kind for use in process.gpus)
         ):
             indices = tuple(use.index for use in process.gpus)
-            idle = duration(frame.time - process.idle_since)
+            idle = f"at least {duration(frame.time - process.idle_since)}"
             message = f"Holds {size(process.used_bytes)} on {named_gpus(indices)}, and has run nothing for {idle}."
             advice = f"Ask {process.user or 'its owner'} whether it is still needed."
             yield Finding("idle-holder", process.pid, indices, message, advice)

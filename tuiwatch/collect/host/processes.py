@@ -139,6 +139,7 @@ class ProcessFacts:
         self.command: tuple[str, ...] = ()
         self.command_read = False
         """Until this is true, `command` is at best the name, in brackets."""
+        self.cwd: str | None = None
         self.visible_devices: str | None = None
         self.is_in_pci_order = False
         self.owner: Owner | None = None
@@ -176,6 +177,8 @@ class ProcessFacts:
     def read_command(self) -> None:
         if line := procfs.command_line(self.pid):
             self.command, self.command_read = _arguments(line), True
+        if folder := procfs.link(f"{self.pid}/cwd"):
+            self.cwd = _arguments(os.fsencode(folder))[0]
 
     def read_environment(self) -> None:
         variables = procfs.variables(self.pid, _VARIABLES)

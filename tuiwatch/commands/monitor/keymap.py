@@ -32,7 +32,8 @@ _TERMS = (
     ("Stage", "a part of the loop: forward, backward, optimizer, eval or generate"),
     ("Allocated", "memory that tensors use now; the Tensors column"),
     ("Peak", "the most ever allocated, even between two samples"),
-    ("Cache", "freed memory that PyTorch keeps to reuse (═ in a bar)"),
+    ("Most reserved", "the most ever reserved, which is not the peak"),
+    ("Cache", "freed memory that PyTorch keeps to reuse (grey, or ▬, in a bar)"),
     ("Reserved", "all that PyTorch has taken from the GPU: allocated + cache"),
     ("Outside", "memory that is not PyTorch's: the CUDA context, libraries"),
     (GPU_MEMORY, "what nvidia-smi shows for a process: reserved + outside"),
@@ -43,6 +44,8 @@ _TERMS = (
     ("Transient", "of a layer: the most memory that one call of it adds"),
     ("▼ × ▾", "in a graph: a new peak, an OOM, a mark"),
     ("~", "a guess: the driver's figure was matched to the job by its size"),
+    ("FREE", "a sound GPU with no job, no load and no memory in use"),
+    ("Idle", "the process has run no kernel for at least this long"),
     ("N/A", "unknown, which is not 0"),
 )
 
@@ -130,6 +133,17 @@ FILTER = KeyGroup(
         Key("down", "move_in_filter(1)", "the next match", needs="typing"),
     ),
 )
+_FILTER_KEY = Key("/", "filter", "filter this page by word or !word, processes by gpu:3, user:NAME, type:C", "filter")
+_SEARCH = KeyGroup(GENERAL.title, (_FILTER_KEY,))
+MATCHES = KeyGroup(
+    FILTER.title,
+    (
+        Key("escape", "search('')", "clear the page's filter", "unfilter", needs="search"),
+        Key("up k", "next_match(-1)", "the previous match", needs="matches"),
+        Key("down j", "next_match(1)", "the next match", needs="matches"),
+        *FILTER.keys,
+    ),
+)
 CLEARING = KeyGroup(
     "GPUs and processes",
     (
@@ -150,8 +164,10 @@ SELECTION = KeyGroup(
         ),
         Key("l", "open_process('layers')", "layer map", "layers", suits="job"),
         Key("p", "open_process('peaks')", "peaks by stage, OOMs and events", "peaks", suits="job"),
-        Key("K", "signal", "signal the tagged processes, or else this one; it asks first", "signal", suits="signals"),
-        Key("/", "filter", "filter by gpu:3, user:NAME, PID, container, Slurm job or command", "filter"),
+        Key(
+            "K", "signal", "kill or signal the tagged processes, or this one; it asks first", "signal", suits="signals"
+        ),
+        _FILTER_KEY,
     ),
 )
 LISTS = KeyGroup(
@@ -261,15 +277,15 @@ CLUSTER = KeyGroup(
 )
 
 OVERVIEW_KEYS: Keymap = (FILTER, GENERAL, CLEARING, COMMON, SELECTION, TIME, LISTS, INSPECTION, TOOLS)
-HOST_KEYS: Keymap = (GENERAL, COMMON, SELECTION, TIME, INSPECTION, TOOLS)
+HOST_KEYS: Keymap = (GENERAL, MATCHES, COMMON, SELECTION, TIME, INSPECTION, TOOLS)
 LAYER_KEYS: Keymap = (FILTER, GENERAL, LAYERS, *HOST_KEYS[1:])
 WHY_KEYS: Keymap = (GENERAL, WHY, AGAIN, *HOST_KEYS[1:])
 STACK_KEYS: Keymap = (GENERAL, AGAIN, *HOST_KEYS[1:])
-CLUSTER_KEYS: Keymap = (GENERAL, COMMON, CLUSTER, TIME, TOOLS)
+CLUSTER_KEYS: Keymap = (GENERAL, MATCHES, COMMON, CLUSTER, _SEARCH, TIME, TOOLS)
 CLUSTER_STACK_KEYS: Keymap = (GENERAL, AGAIN, *CLUSTER_KEYS[1:])
 # Under a past job, a hint of findings would seem to offer that job's own.
 _TOOLS_UNDER_JOBS = TOOLS._replace(keys=tuple(key if key.names == "s" else key._replace(hint="") for key in TOOLS.keys))
-JOB_KEYS: Keymap = (GENERAL, COMMON, JOBS, _TOOLS_UNDER_JOBS)
+JOB_KEYS: Keymap = (GENERAL, MATCHES, COMMON, JOBS, _SEARCH, _TOOLS_UNDER_JOBS)
 SIGNAL_KEYS: Keymap = (SIGNAL, COMMON, KeyGroup(GENERAL.title, GENERAL.keys[:1]))
 _IN_HELP = (
     SELECTION,
@@ -293,7 +309,7 @@ _IN_HELP = (
 
 def is_enabled(key: Key, facts: Collection[str]) -> bool:
     """Tell whether the key works now. While a filter is being typed, only the filter's keys do."""
-    return key.needs in facts if key.needs else "typing" not in facts
+    return key.needs == "typing" if "typing" in facts else not key.needs or key.needs in facts
 
 
 def offered(keymap: Keymap, facts: Collection[str]) -> Iterator[Key]:

@@ -23,6 +23,7 @@ from tuiwatch.commands.record.recorder import FrameWatcher, Recorder, Recorders,
 from tuiwatch.model.frame import Cluster
 from tuiwatch.model.recording import Header
 from tuiwatch.recording.dates import with_starts_moved
+from tuiwatch.recording.running import latest_frames
 from tuiwatch.system.files import create_new
 from tuiwatch.system.sampling import every
 
@@ -163,6 +164,10 @@ def watch_this_host(
         by_s = identities.clock_set_s = collector.clock_set_s
         return tuple(replace(node, frame=node.frame and with_starts_moved(node.frame, by_s)) for node in nodes)
 
+    def ask_recorders() -> None:
+        for frame in latest_frames():
+            collector.continue_from(frame)
+
     identities = Identities()
     header = Header(os.uname().nodename, filtered=any(selection))
     recording = nullcontext() if record is None else closing(Recorder(record, header))
@@ -175,6 +180,7 @@ def watch_this_host(
             send_signal=None if preferences.readonly else partial(send_signal, identities),
             **_asking_actions(),
         )
+        threading.Thread(target=ask_recorders, name="tuiwatch-recorders", daemon=True).start()
         host = HostState(preferences, actions, rewind=Rewind())
         return _watch(
             ClusterState(preferences, save_snapshot, host), sample, interval_s, alert_settings, with_true_ages

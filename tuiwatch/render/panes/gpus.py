@@ -1,20 +1,24 @@
 """This module draws the table of GPUs, and each GPU's details and graph."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 
 from tuiwatch.analysis.history import History
+from tuiwatch.analysis.selection import free_gpus, owner_sizes
 from tuiwatch.model.frame import Frame
 from tuiwatch.model.gpu import Activity, Gpu, GpuDetails, Instance
 from tuiwatch.render.charts import AXIS_WIDTH, Plot, bar, legend_rows, load_style, sparkline, with_axis
+from tuiwatch.render.palette import CACHE, METER
 from tuiwatch.render.table import Cell, Column, table
-from tuiwatch.render.text import BLANK, Row, clean, fit, flow, labelled, row, rule, wrap
+from tuiwatch.render.text import BLANK, Row, cells, clean, fit, flow, labelled, row, rule, wrap
 from tuiwatch.render.words import known, known_facts, known_phrases, phrase
 from tuiwatch.units import mib, size
 
 _Line = tuple[Gpu, Gpu | Instance]
 
+FREE = "bold reverse green"
+"""A free GPU has this style, which stands out without colour too."""
 _HOT_C = 85
 _LONG_NAME = 22
 _FILLER = re.compile(r"\b(?:Tesla|Quadro|Blackwell|Workstation|Generation|Edition|GPU|with|Design)\b")
@@ -33,6 +37,19 @@ def instance_name(gpu: Gpu, instance: Instance) -> str:
     return clean(instance.name or f"device {gpu.instances.index(instance)}").rpartition("MIG ")[2]
 
 
+def owner_texts(sizes: Mapping[str | None, int | None]) -> list[str]:
+    """Return ways to name these users, each shorter than the last. Whoever holds the most comes first."""
+    users = sorted(sizes, key=lambda user: -(sizes[user] or 0))
+    names = [clean(user or "unknown") for user in users]
+    sized = (name + (phrase(" {}", sizes[user], mib) or "") for name, user in zip(names, users, strict=True))
+    counted = (f"{', '.join(names[:count])} +{len(names) - count}" for count in range(min(4, len(names) - 1), 0, -1))
+    return [", ".join(sized), ", ".join(names), *counted]
+
+
+def fitting(texts: Sequence[str], room: int) -> str:
+    return next((text for text in texts if cells(text) <= room), texts[-1])
+
+
 def gpu_table(frame: Frame, gpus: Sequence[Gpu], history: History | None, width: int) -> tuple[Row, list[list[Row]]]:
     """Return the heading, and each GPU's rows: its own, and then one for each MIG instance."""
     cache = _cache_by_gpu(frame)
@@ -40,6 +57,8 @@ def gpu_table(frame: Frame, gpus: Sequence[Gpu], history: History | None, width:
     lines: list[_Line] = []
     for gpu in gpus:
         lines += [(gpu, gpu), *((gpu, each) for each in gpu.instances)]
+    owners = {index: owner_texts(sizes) for index, sizes in owner_sizes(frame).items() if sizes}
+    free, owners_width = free_gpus(frame), max([7, *(cells(texts[0]) for texts in owners.values())])
     has_memory = any(part.memory_total_bytes for _, part in lines)
 
     def reading(title: str, cell: Callable[[Gpu], Cell], spare: int = 0, room: int = 0) -> Column[_Line]:
@@ -62,6 +81,16 @@ def gpu_table(frame: Frame, gpus: Sequence[Gpu], history: History | None, width:
         percent = f"{used / total:.0%}" if used is not None and total else ""
         return row(*_memory_bar(part, cache.get(gpu.index, 0) * (part is gpu), max(0, room - 5)), percent.rjust(5))
 
+    def owned(line: _Line, room: int) -> Row:
+        gpu, part = line
+        if part is not gpu:
+            return BLANK
+        if gpu.index in free:
+            return row((" FREE ", FREE))
+        if gpu.index in owners:
+            return row(fitting(owners[gpu.index], room))
+        return row(("others" if gpu.index in frame.gpus_of_hidden else "unknown", "dim"))
+
     # Readings keep a fixed width, so that columns stand still as they change.
     columns: list[Column[_Line]] = [
         reading("GPU", lambda gpu: (str(gpu.index), "bold")),
@@ -74,6 +103,7 @@ def gpu_table(frame: Frame, gpus: Sequence[Gpu], history: History | None, width:
         Column("", draw=trend, least=8, most=24 if has_trend else 0, spare=5),
         Column("Memory", draw=memory, left=True, least=13, most=80 if has_memory else 0, spare=4),
         Column("MiB", lambda line: _memory_figure(line[1]), if_known=True),
+        Column("Owners", draw=owned, left=True, least=10, most=min(48, -(-owners_width // 8) * 8), spare=1),
     ]
     heading, *rows = table(columns, lines, width)
     drawn = iter(rows)
@@ -118,8 +148,8 @@ def _memory_bar(memory: Gpu | Instance, cache_bytes: int, width: int) -> Row:
     used, total = memory.memory_used_bytes, memory.memory_total_bytes
     if used is None or not total:
         return fit(BLANK, width)
-    style, cache = load_style(used / total), max(0, min(cache_bytes, used))
-    return bar([(used - cache, ("■", style)), (cache, ("═", style))], total, width)
+    cache = max(0, min(cache_bytes, used))
+    return bar([(used - cache, (METER, load_style(used / total))), (cache, CACHE)], total, width)
 
 
 def gpu_facts(gpu: Gpu) -> list[Row]:

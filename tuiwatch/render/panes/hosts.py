@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 
+from tuiwatch.analysis.selection import free_gpus, user_totals
 from tuiwatch.model.frame import CONNECTING, Frame, Node
 from tuiwatch.model.gpu import Gpu
 from tuiwatch.render.charts import bar, load_style, sparkline
-from tuiwatch.render.panes.gpus import short_name
+from tuiwatch.render.palette import METER
+from tuiwatch.render.panes.gpus import FREE, fitting, owner_texts, short_name
 from tuiwatch.render.table import Cell, Column, table
 from tuiwatch.render.text import BLANK, Row, clean, flow, labelled, row, row_width, spread, wrap
 from tuiwatch.render.words import known, known_facts, phrase
-from tuiwatch.units import clock, plural, short_size
+from tuiwatch.units import clock, mib, plural, short_size
 
 WIDE_TITLE = 130
 """From this width, the title has room for the load average and swap."""
@@ -78,6 +80,11 @@ def _sum(node: Node, field: str) -> int | None:
     return round(sum(values)) if values else None
 
 
+def free_on(node: Node) -> list[int]:
+    """Return the host's free GPUs. Old readings prove none free."""
+    return free_gpus(node.frame) if node.frame and node.error is None else []
+
+
 def error_style(error: str) -> str:
     return "dim" if error == CONNECTING else "red"
 
@@ -89,7 +96,7 @@ def hosts_table(nodes: Sequence[Node], width: int) -> list[Row]:
 
     def memory(node: Node, room: int) -> Row:
         used, total = _sum(node, "memory_used_bytes") or 0, _sum(node, "memory_total_bytes") or 0
-        return bar([(used, ("■", load_style(used / total)))], total, room) if total > 0 else BLANK
+        return bar([(used, (METER, load_style(used / total)))], total, room) if total > 0 else BLANK
 
     def each_gpu(node: Node, room: int) -> Row:
         # Without gaps, busy GPUs would merge into one block.
@@ -98,8 +105,17 @@ def hosts_table(nodes: Sequence[Node], width: int) -> list[Row]:
         return sparkline(spaced if len(spaced) <= room else loads, room, "cyan")
 
     def used(node: Node) -> str:
-        return "/".join(short_size(_sum(node, f"memory_{part}_bytes")) for part in ("used", "total"))
+        return "/".join(mib(_sum(node, f"memory_{part}_bytes")) for part in ("used", "total"))
 
+    def free(node: Node, room: int) -> Row:
+        return row((badges[node.target], FREE) if node.target in badges else ("-", "dim"))
+
+    def owners(node: Node, room: int) -> Row:
+        sizes = {each.user: each.used_bytes for each in user_totals(node.frame.processes)} if node.frame else {}
+        return row(fitting(owner_texts(sizes)[1:], room))
+
+    badges = {node.target: f" {len(indices)} FREE " for node in nodes if (indices := free_on(node))}
+    free_width = max([4, *map(len, badges.values())])
     strip_width = min(16, max([6, *(2 * len(_gpus(node)) - 1 for node in nodes)]))
     columns: list[Column[Node]] = [
         Column("Host", lambda node: (clean(node.target), "bold"), left=True, least=12, most=40, keep_end=True),
@@ -108,14 +124,16 @@ def hosts_table(nodes: Sequence[Node], width: int) -> list[Row]:
             lambda node: f"{len(_gpus(node))}× {short_name(_gpus(node)[0].name)}" if _gpus(node) else "",
             left=True,
             most=30,
-            spare=4,
+            spare=3,
         ),
         Column("Power", lambda node: phrase("{}W", _sum(node, "power_w")), spare=5, if_known=True),
         Column("Util", load, if_known=True),
-        Column("By GPU", draw=each_gpu, least=strip_width, most=strip_width, spare=3),
-        Column("Memory", draw=memory, left=True, least=10, most=60, spare=1),
-        Column("Used", used),
-        Column("Procs", lambda node: str(len(node.frame.processes)) if node.frame else "", spare=2),
+        Column("By GPU", draw=each_gpu, least=strip_width, most=strip_width, spare=4),
+        Column("Memory", draw=memory, left=True, least=10, most=60, spare=2),
+        Column("MiB", used),
+        Column("Free", draw=free, left=True, least=free_width, most=free_width),
+        Column("Owners", draw=owners, left=True, least=8, most=32, spare=1),
+        Column("Procs", lambda node: str(len(node.frame.processes)) if node.frame else "", spare=6),
     ]
     heading, *rows = table(columns, nodes, width)
     reasons = [

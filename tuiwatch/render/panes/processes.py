@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -10,9 +11,11 @@ from tuiwatch.analysis.oom.need import batch_that_fits
 from tuiwatch.analysis.selection import UserTotal, on_gpus
 from tuiwatch.model.frame import Frame, HostMemory, Process
 from tuiwatch.model.job import Job
+from tuiwatch.render.search import matches
 from tuiwatch.render.table import Cell, Column, Layout, table
 from tuiwatch.render.text import IN_MIB, Row, clean, flow, labelled, row, row_width, rule, wrap
 from tuiwatch.render.words import (
+    brief_command,
     command_line,
     ending_words,
     known,
@@ -21,13 +24,16 @@ from tuiwatch.render.words import (
     owner_words,
     phrase,
     short_command,
+    telling_commands,
 )
-from tuiwatch.units import UNKNOWN, clock, duration, mib, plural, ranges, rate, short_size, size
+from tuiwatch.units import GIB, UNKNOWN, clock, duration, mib, plural, ranges, rate, short_size, size
 
 GPU_MEMORY = "GPU mem"
 """Every table has this heading for nvidia-smi's figure."""
 _GPUS = re.compile(r"gpu:\d[\d,-]*")
 _COMMAND_SHOWN = 300
+_IDLE_SHOWN_S = 10
+"""A shorter pause is part of a healthy job's work."""
 _FOREIGN = "This PID is the host's, and cannot be looked up in this container. Run tuiwatch on the host to see it."
 _GUESSED = "A guess: the driver gives the host's PIDs, so its figures were matched to this job by their size."
 
@@ -88,10 +94,13 @@ def filtered(frame: Frame, search: str) -> Frame:
     """Return the frame with the processes that match. After `gpu:`, they have only their figures on those GPUs."""
     if not (words := search.casefold().split()):
         return frame
-    processes = [each for each in frame.processes if all(_matches(each, word) for word in words)]
+    words = [word for word in words if word.lstrip("!") not in ("gpu:", "user:", "type:")]  # These are half typed.
+    processes = [each for each in frame.processes if matches(words, partial(_matches, each))]
+    shown = {each.pid for each in processes}
+    in_use = {use.index for each in frame.processes if each.pid not in shown for use in each.gpus if use.computes}
     if chosen := " ".join(filter(_GPUS.fullmatch, words)):
         processes = [on_gpus(each, _named_gpus(each, chosen)) for each in processes]
-    return replace(frame, processes=tuple(processes))
+    return replace(frame, processes=tuple(processes), gpus_of_hidden=(*frame.gpus_of_hidden, *in_use))
 
 
 def _named_gpus(process: Process, words: str) -> list[int]:
@@ -100,19 +109,54 @@ def _named_gpus(process: Process, words: str) -> list[int]:
 
 
 def _matches(process: Process, word: str) -> bool:
-    if word in ("gpu:", "user:"):  # The word is still being typed.
-        return True
+    if word.startswith("type:"):
+        own = set(kinds(process).casefold().split("+"))
+        return any(own.issuperset(each.strip("+").split("+")) for each in word.removeprefix("type:").split(",") if each)
     if word.startswith("user:"):
         return (process.user or "").casefold() in filter(None, word.removeprefix("user:").split(","))
     if _GPUS.fullmatch(word):
         return bool(_named_gpus(process, word))
     owner = f"{owner_words(process.owner, whole=True)} {process.owner.id}" if process.owner else ""
-    return word in " ".join([str(process.pid), process.user or "", owner, *process.command]).casefold()
+    return (
+        word in " ".join([str(process.pid), process.user or "", owner, process.cwd or "", *process.command]).casefold()
+    )
 
 
 def _age(process: Process, now: float) -> str | None:
     now = process.job.ending.time if process.job and process.job.ending else now
     return None if process.started is None else duration(max(0, int(now - process.started)))
+
+
+def _idle(process: Process, now: float, least_s: float = _IDLE_SHOWN_S) -> str | None:
+    """Return the least time for which the process has run no kernel, or None if it is at work or may be."""
+    since = process.quiet_since or process.idle_since
+    return None if since is None or now - since < least_s else duration(max(0, int(now - since)))
+
+
+def _idle_cell(process: Process, now: float) -> Cell:
+    idle = _idle(process, now)
+    return (f"≥{idle}", "yellow" if process.idle_since else "") if idle else ("-", "dim")
+
+
+def idle_doubts(frame: Frame) -> list[str]:
+    """Return a sentence for each large process that may have been idle for longer than has been seen."""
+    doubts = []
+    for process in frame.processes:
+        if (process.used_bytes or 0) >= GIB and process.idle_since is None and "G" not in kinds(process):
+            holds = f"PID {process.pid} holds {size(process.used_bytes)}"
+            if idle := _idle(process, frame.time, 0):
+                doubts.append(f"{holds}, and has run nothing for at least {idle}.")
+            elif not sm_percent(process) and process.job is None:
+                doubts.append(f"{holds}, and the driver does not say whether it is at work.")
+    return doubts
+
+
+def _folder(process: Process) -> Cell:
+    """Return the working directory, with `~` for its user's home."""
+    if process.cwd is None:
+        return None
+    rest = f"{process.cwd}/".removeprefix(f"/home/{process.user}/")
+    return clean(process.cwd if rest.startswith("/") else f"~/{rest}"[:-1]), "dim"
 
 
 def _counter(process: Process, name: str, style: str) -> Cell:
@@ -149,7 +193,8 @@ def _command(process: Process, shift: int) -> Cell:
     if not (process.command or process.foreign or shift):
         return None
     whose = "(the host's PID) " * bool(process.foreign and process.command)
-    text = whose + short_command(process, _COMMAND_SHOWN + shift)
+    brief = "" if shift else brief_command(process.command)
+    text = whose + (brief or short_command(process, _COMMAND_SHOWN + shift))
     return "…" + text[shift + 1 :] if shift else text, "dim" * process.foreign
 
 
@@ -162,6 +207,13 @@ def process_layout(
         options.setdefault("if_known", title != sort)
         return Column(title, cell, spare=0 if title == sort else spare, **options)
 
+    def telling(process: Process) -> str:
+        if shift or process.foreign or not process.command:
+            return (_command(process, shift) or (UNKNOWN,))[0]
+        return telling_commands(commands).get(process.command) or brief_command(process.command)
+
+    commands = frozenset(process.command for process in processes)
+    idle = [column("Idle", lambda process: _idle_cell(process, now), 3, room=7)]
     # Counters that cannot be read stay as N/A, because a note under the table says how to get them.
     counted = [
         column("Tensors", lambda process: _counter(process, "allocated_bytes", "cyan"), 2, if_known=False),
@@ -172,22 +224,24 @@ def process_layout(
     has_jobs = any(process.job or process.hook_error for process in processes)
     has_counters = any(process.devices or (process.outside and process.hidden_gpus) for process in processes)
     # The commands keep their width as they scroll, so that the other columns stand still.
-    unshifted = max((len(short_command(process)) for process in processes), default=0) if shift else 0
+    unshifted = max((len(brief_command(process.command)) for process in processes), default=0) if shift else 0
     least = 20 if has_jobs else 28
     columns = [
         column("PID", lambda process: str(process.pid), 0),
         column("User", lambda process: phrase("{}", process.user), 4, left=True, most=10),
         *(owned if any(process.owner for process in processes) else []),
         column("GPU", lambda process: ranges(process.gpu_indices) or "-", 1, most=9),
-        column("Type", lambda process: clean(kinds(process)) or "-", 11, left=True),
+        column("Type", lambda process: clean(kinds(process)) or "-", 12, left=True),
         column(GPU_MEMORY, driver_cell, 0, if_known=True),
         *(counted if has_jobs or has_counters else []),
         *(hooked if has_jobs else []),
         column("SM", lambda process: phrase("{}%", sm_percent(process)), 7, room=4),
         column("CPU", lambda process: phrase("{}%", process.cpu_percent), 8, room=4),
         column("RSS", lambda process: phrase("{}", process.rss_bytes, short_size), 9, room=5),
-        column("Age", lambda process: _age(process, now), 10, room=5),
-        column("Command", lambda process: _command(process, shift), 0, left=True, least=least, room=unshifted),
+        column("Age", lambda process: _age(process, now), 11, room=5),
+        *(idle if any(_idle(process, now) for process in processes) else []),
+        column("Directory", _folder, 10, left=True, least=12, most=28, keep_end=True),
+        column("Command", partial(_command, shift=shift), 0, left=True, least=least, room=unshifted, shorter=telling),
     ]
     return Layout(columns, processes, width)
 
@@ -198,6 +252,7 @@ def process_facts(process: Process, now: float, width: int) -> list[Row]:
     facts = known_facts(
         ("user", process.user),
         ("age", _age(process, now)),
+        ("idle", phrase("for at least {}", _idle(process, now))),
         ("CPU", phrase("{}%", process.cpu_percent)),
         ("RSS", phrase("{}", process.rss_bytes, size)),
     )
@@ -213,6 +268,7 @@ def process_facts(process: Process, now: float, width: int) -> list[Row]:
     command = wrap(command_line(process)[:4000], width, lead=("$ ", "dim"))
     if not process.command:
         command = [] if process.foreign else wrap("Its command cannot be read from here.", width, "dim")
+    command += wrap(process.cwd, width, lead=("in ", "dim")) if process.cwd else []
     if job and (ending := job.ending):
         style = "dim" if ending.state == "ended" else "red"
         command += wrap(f"At {clock(ending.time)} it {ending_words(job)}", width, style)

@@ -4,9 +4,11 @@ from collections.abc import Callable, Sequence
 
 from tuiwatch.analysis.findings import ClusterSummary
 from tuiwatch.analysis.jobs import DistributedJob
+from tuiwatch.commands.monitor.pages.processes import findings_and_doubts
 from tuiwatch.render.layout import Page, Pane, list_width, place_words, still
-from tuiwatch.render.panes.findings import findings_foot, findings_page
-from tuiwatch.render.panes.hosts import error_style, hosts_table
+from tuiwatch.render.panes.findings import findings_foot
+from tuiwatch.render.panes.hosts import error_style, free_on, hosts_table
+from tuiwatch.render.panes.processes import idle_doubts
 from tuiwatch.render.panes.ranks import RANK_WIDTH, grid_columns, jobs_table, rank_facts, rank_grid, slow_rank_rows
 from tuiwatch.render.panes.step_time import step_pane
 from tuiwatch.render.table import cursor_row
@@ -19,12 +21,15 @@ def cluster_title(cluster: ClusterSummary) -> Row:
     gpus = sum(len(node.frame.gpus) for node in live if node.frame)
     style = "bold" if len(live) == len(cluster.nodes) else "bold red"
     hosts = f"{len(live)} of {plural(len(cluster.nodes), 'host')}", style
-    counts = f"  {plural(gpus, 'GPU')}  {plural(len(cluster.jobs), 'distributed job')}"
+    free = sum(len(free_on(node)) for node in live)
+    counts = f"  {plural(gpus, 'GPU')}{f', {free} free' * bool(free)}  {plural(len(cluster.jobs), 'distributed job')}"
     return row(("tuiwatch", "bold cyan"), "  ", hosts, counts)
 
 
 def cluster_findings(cluster: ClusterSummary, width: int) -> list[Row]:
-    rows = findings_page(cluster.findings, width)
+    live = [(node.target, node.frame) for node in cluster.nodes if node.frame and node.error is None]
+    doubts = [f"{host}: {doubt}" for host, frame in live for doubt in idle_doubts(frame)]
+    rows = findings_and_doubts(cluster.findings, doubts, width)
     if silent := sum(node.error is not None for node in cluster.nodes):
         rows += [
             BLANK,

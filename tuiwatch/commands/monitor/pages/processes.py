@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
+from tuiwatch.analysis.findings import Finding
 from tuiwatch.collect.host.inspection import (
     SIGNALS,
     Environment,
@@ -16,11 +17,12 @@ from tuiwatch.collect.host.inspection import (
 from tuiwatch.commands.monitor.pages.view import same_process
 from tuiwatch.model.frame import Frame, Process
 from tuiwatch.render.layout import Page, document, still
+from tuiwatch.render.panes.findings import findings_page
 from tuiwatch.render.panes.processes import GPU_MEMORY, driver_cell
 from tuiwatch.render.table import Cell, Column, cursor_row, table
 from tuiwatch.render.text import BLANK, IN_MIB, Row, clean, crop, row, rule, wrap
-from tuiwatch.render.words import known, owner_words, short_command
-from tuiwatch.units import plural, ranges, short_size
+from tuiwatch.render.words import brief_command, known, owner_words, short_command
+from tuiwatch.units import UNKNOWN, plural, ranges, short_size
 
 Reading = ProcessTree | Environment | str | None
 """A `Reading` is what was read for the open page, or the reason why nothing was, or None while it is being read."""
@@ -29,6 +31,10 @@ _GPU_PREFIXES = ("CUDA_", "NVIDIA_", "NCCL_", "PYTORCH_", "TORCH_", "CUBLAS_", "
 _RANK_ENDINGS = ("_RANK", "_WORLD_SIZE", "_PROCID", "_LOCALID", "_GPUS")
 _LONGEST_VALUE = 2000
 _CHOICE_WIDTH = 10
+_HOW_IDLE_IS_KNOWN = (
+    "Ten idle minutes make a finding. The monitor knows of the time before it opened only from a running "
+    "tuiwatch record whose files you can read."
+)
 _SIGNAL_MEANINGS = {
     "INT": "INT is Ctrl-C: Python raises KeyboardInterrupt, and cleans up.",
     "TERM": "TERM asks it to end. A job that handles this can save its work first.",
@@ -86,7 +92,7 @@ def process_tree_page(frame: Frame, reading: Reading, pid: int | None, width: in
 
     def command(branch: Branch, room: int) -> Row:
         first, count = branch.members[0], len(branch.members)
-        words = short_command(Process(first.pid, command=first.command))
+        words = brief_command(first.command) or UNKNOWN
         guides = _guides(branch, max(1, room // 5))
         return row((guides, "dim"), (f"×{count} " * (count > 1), "yellow"), (words, "bold" * (first.pid in local)))
 
@@ -148,6 +154,16 @@ def _no_reading_rows(reading: Reading, width: int) -> list[Row]:
     return [BLANK, row((" Reading…", "dim"))]
 
 
+def findings_and_doubts(found: Sequence[Finding], doubts: Sequence[str], width: int) -> list[Row]:
+    """Return the page of findings, which says that nothing looks wrong only if nothing is in doubt."""
+    rows = findings_page(found, width) if found or not doubts else [rule("Findings", width), row("None so far.")]
+    if doubts:
+        rows += [BLANK, rule("Not known yet", width)]
+        rows += [spans for doubt in doubts for spans in wrap(doubt, width, lead=("? ", "bold"))]
+        rows += wrap(_HOW_IDLE_IS_KNOWN, width, "dim")
+    return rows
+
+
 class SignalTarget(NamedTuple):
     process: Process
     refusal: str | None = None
@@ -196,7 +212,13 @@ def _target_rows(target: SignalTarget, request: SignalRequest, width: int) -> li
     facts = [crop(known(process.user), 16)]
     facts += [f"GPU {ranges(sorted([*process.gpu_indices, *process.hidden_gpus]))}"] if process.gpu_indices else []
     facts += [crop(owner_words(process.owner), 24)] if process.owner else []
-    rows = [row((f" PID {process.pid}", "bold"), f"  {'  '.join(facts)}  ", short_command(process))]
+    rows = [
+        row(
+            (f" PID {process.pid}", "bold"),
+            f"  {'  '.join(facts)}  ",
+            brief_command(process.command) or short_command(process),
+        )
+    ]
     if target.refusal is not None:
         lead = "   Not sent: " if request.done else "   Left out: "
         rows += wrap(f"{target.refusal}.", width, "red", (lead, "bold red"))

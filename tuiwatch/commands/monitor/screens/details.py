@@ -4,14 +4,15 @@ from dataclasses import replace
 from functools import partial
 
 from tuiwatch.analysis.findings import findings
-from tuiwatch.analysis.history import History
 from tuiwatch.analysis.selection import on_gpus
 from tuiwatch.collect.host.inspection import Identity, identify
 from tuiwatch.commands.monitor.keymap import LAYER_KEYS, LAYERS
 from tuiwatch.commands.monitor.pages.layer_tree import moved_in_tree, shown_lines, tree_page, with_search
 from tuiwatch.commands.monitor.pages.processes import environment_page, process_tree_page
+from tuiwatch.commands.monitor.pages.view import TreeView, is_tagged
 from tuiwatch.commands.monitor.screens.host import HostScreen
 from tuiwatch.commands.monitor.screens.page import bindings
+from tuiwatch.commands.monitor.state import HostState
 from tuiwatch.model.frame import Frame, Process
 from tuiwatch.model.gpu import Gpu
 from tuiwatch.model.layers import Model
@@ -19,38 +20,79 @@ from tuiwatch.render.layout import Page, document
 from tuiwatch.render.panes.gpus import gpu_graph, gpu_pane
 from tuiwatch.render.panes.peaks import peaks_page
 from tuiwatch.render.panes.process_page import process_page, unhooked_page
-from tuiwatch.render.panes.processes import process_layout
+from tuiwatch.render.panes.processes import filtered, process_layout
+from tuiwatch.render.table import cursor_row
 from tuiwatch.render.text import BLANK, IN_MIB, Row, row, rule
 
 _LEAST_GRAPH_ROWS, _MOST_GRAPH_ROWS = 5, 20
 _NOT_LIVE = "only a live monitor of this machine can read it"
 
 
-def gpu_page(frame: Frame, gpu: Gpu, history: History, width: int, height: int) -> list[Row]:
-    here = [each for each in frame.processes if gpu.index in each.gpu_indices and not each.has_ended]
-    here = sorted((on_gpus(each, [gpu.index]) for each in here), key=lambda process: -(process.used_bytes or 0))
-    rows = [*gpu_pane(gpu, width, details=True), rule(f"Processes on GPU {gpu.index}", width, IN_MIB)]
-    rows += process_layout(here, frame.time, width).rows() if here else [row(("None that can be seen here.", "dim"))]
-    room = max(_LEAST_GRAPH_ROWS, min(height - len(rows) - 1, _MOST_GRAPH_ROWS))
-    return [*rows, rule("Load and memory", width), *gpu_graph(gpu, history, width, room)]
-
-
 class GpuScreen(HostScreen):
-    HAS_SUBJECT = True
+    """A `GpuScreen` shows one GPU and its processes. Keys act on the process under the cursor."""
 
-    def subject(self, frame: Frame) -> Gpu | None:
-        return frame.gpu(self.state.view.gpu_index)
+    HAS_SUBJECT = FILTERS_PROCESSES = True
 
-    def rows(self, width: int, height: int) -> list[Row]:
-        frame, history = self.state.shown
-        gpu = self.subject(frame)
-        return gpu_page(frame, gpu, history, width, height) if gpu else [BLANK, row((" That GPU has gone.", "yellow"))]
+    def __init__(self, state: HostState) -> None:
+        super().__init__(state)
+        self._gpu_index, self._follows = state.view.gpu_index, False
+
+    def listed(self, frame: Frame) -> list[Process]:
+        here = [each for each in filtered(frame, self.search).processes if self._gpu_index in each.gpu_indices]
+        own = (on_gpus(each, [self._gpu_index or 0]) for each in here if not each.has_ended)
+        return sorted(own, key=lambda process: -(process.used_bytes or 0))
+
+    def subject(self, frame: Frame) -> Process | Gpu | None:
+        here = self.listed(frame)
+        chosen = [each for each in here if each.pid == self.state.view.pid]
+        return next(iter([*chosen, *here]), frame.gpu(self._gpu_index))
+
+    def body(self, width: int, height: int) -> Page:
+        (frame, history), width = self.state.shown, max(0, width - 1)
+        if (gpu := frame.gpu(self._gpu_index)) is None:
+            return {"body": document([BLANK, row((" That GPU has gone.", "yellow"))], height)}
+        here, chosen = self.listed(frame), self.subject(frame)
+        rows = [*gpu_pane(gpu, width, details=True), rule(f"Processes on GPU {gpu.index}", width, IN_MIB)]
+        first, cursor = len(rows) + 1, None
+        heading, *lines = process_layout(here, frame.time, width - 2).rows()
+        nobody = "None matches." if self.search else "None that can be seen here."
+        rows.append(row("  ", *heading) if here else row((nobody, "dim")))
+        for process, spans in zip(here, lines, strict=True):
+            tag = ("●", "bold yellow") if is_tagged(process, self.state.view) else " "
+            cursor = len(rows) if process == chosen else cursor
+            rows.append(cursor_row(row(tag, *spans), process == chosen, width))
+        room = max(_LEAST_GRAPH_ROWS, min(height - len(rows) - 1, _MOST_GRAPH_ROWS))
+        rows += [rule("Load and memory", width), *gpu_graph(gpu, history, width, room)]
+
+        def click(_: int, line: int) -> str | None:
+            return f"select({line - first})" if 0 <= line - first < len(here) else None
+
+        in_sight = None if cursor is None or not self._follows else range(cursor, cursor + 1)
+        return {"body": document(rows, height)._replace(cursor=in_sight, click=click)}
+
+    def action_select(self, place: int) -> None:
+        for process in self.listed(self.state.frame)[place : place + 1]:
+            self.state.change(pid=process.pid, device=None, tree=TreeView())
+            self._follows = True
+
+    def action_move(self, by: int) -> None:
+        """Move the cursor among the processes. Beyond the first or the last, scroll the page."""
+        here, chosen = self.listed(self.state.frame), self.subject(self.state.frame)
+        place = here.index(chosen) + by if isinstance(chosen, Process) else -1
+        self.action_select(max(0, min(place, len(here) - 1)))
+        if not 0 <= place < len(here):
+            self._follows = False
+            self.current_list.scroll_lines(by)
+
+    def action_tag(self) -> None:
+        super().action_tag()
+        self.action_move(1)
 
     def facts(self) -> set[str]:
         return super().facts() - {"gpu"}
 
     def on_mount(self) -> None:
-        self.state.actions.show_details(self.state.view.gpu_index)
+        self.state.actions.show_details(self._gpu_index)
 
     def on_unmount(self) -> None:
         if not any(isinstance(screen, GpuScreen) and screen is not self for screen in self.app.screen_stack):

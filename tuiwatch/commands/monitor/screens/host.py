@@ -1,7 +1,8 @@
 """This module holds what one host's screens share, its signal dialog, and its pages of findings, users and help."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, ClassVar
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import ClassVar
 
 from textual import events
 from textual.app import ComposeResult
@@ -13,20 +14,22 @@ from tuiwatch.analysis.selection import Selection, user_totals
 from tuiwatch.collect.host.inspection import SIGNALS
 from tuiwatch.commands.monitor.bars import footer, message_pane
 from tuiwatch.commands.monitor.keymap import HOST_KEYS, SIGNAL_KEYS, help_page, help_sections
-from tuiwatch.commands.monitor.pages.processes import Send, SignalRequest, request_for, send_to_targets, signal_page
+from tuiwatch.commands.monitor.pages.processes import (
+    Send,
+    SignalRequest,
+    findings_and_doubts,
+    request_for,
+    send_to_targets,
+    signal_page,
+)
 from tuiwatch.commands.monitor.pages.view import is_tagged, same_process
 from tuiwatch.commands.monitor.screens.page import PageScreen, bindings
 from tuiwatch.commands.monitor.state import HostState
 from tuiwatch.model.frame import Frame, Process
 from tuiwatch.model.gpu import Gpu
 from tuiwatch.render.layout import Page
-from tuiwatch.render.panes.findings import findings_page
-from tuiwatch.render.panes.processes import users_pane
+from tuiwatch.render.panes.processes import idle_doubts, users_pane
 from tuiwatch.render.text import Row
-
-if TYPE_CHECKING:
-    from tuiwatch.commands.monitor.inputs import FilterBar
-
 
 _DIALOG_WIDTH, _DIALOG_BORDER = 100, 2
 _HOW_TO_CONFIRM = "Nothing is sent until you type y on its own. Esc cancels."
@@ -102,58 +105,21 @@ class HostScreen(PageScreen):
     """The page is about one GPU or process, and no other takes its place if that one goes."""
     state: HostState
 
-    def __init__(self, state: HostState) -> None:
-        super().__init__(state)
-        self._typing: tuple[FilterBar, Callable[[str], None]] | None = None
-
     def subject(self, frame: Frame) -> Process | Gpu | None:
         """Return the GPU or process that the page is about, if there is one."""
         return None
 
-    def facts(self) -> set[str]:
-        return {"typing"} if self._typing else super().facts() | self.state.facts(self.subject(self.state.frame))
+    def listed(self, frame: Frame) -> Sequence[Process]:
+        """Return the processes that the page's filter leaves, which are all that a signal may reach."""
+        return self.state.selected(frame).processes
 
-    def page_size(self) -> tuple[int, int]:
-        width, height = self.app.size
-        return width, max(0, height - bool(self._typing))
+    def facts(self) -> set[str]:
+        return super().facts() | self.state.facts(self.subject(self.state.frame))
 
     def page(self, width: int, height: int) -> Page:
         if not self.app.is_stalled:
             self.state.drawn_frame = self.state.frame
         return super().page(width, height)
-
-    async def start_typing(self, text: str, example: str, apply: Callable[[str], None]) -> None:
-        from tuiwatch.commands.monitor.inputs import FilterBar  # It costs a megabyte, and is seldom needed.
-
-        bar = FilterBar(text, example)
-        self._typing = bar, apply
-        self.draw()
-        await self.mount(bar, before="#footer")
-        self.set_focus(bar.input, scroll_visible=False)
-
-    def after_input(self, event: events.Key | events.Paste) -> None:
-        if self._typing:
-            bar, apply = self._typing
-            apply(bar.input.value)
-
-    def action_move_in_filter(self, by: int) -> None:
-        self.action_move(by)
-
-    async def action_keep_filter(self) -> None:
-        if self._typing:
-            bar, self._typing = self._typing[0], None
-            self.set_focus(None)
-            await bar.remove()
-
-    async def action_drop_filter(self) -> None:
-        if self._typing:
-            self._typing[1]("")
-        await self.action_keep_filter()
-
-    async def action_filter(self) -> None:
-        """Go back to the overview, and start typing a filter for its processes."""
-        self.app.pop_screen()
-        await self.app.screen.run_action("filter")
 
     def _chosen(self) -> Process | Gpu | None:
         """Return the GPU or process that a page opened from here would be about."""
@@ -203,13 +169,14 @@ class HostScreen(PageScreen):
         elif state.player:
             self.app.message = "This is the past. Press G first."
         elif view.tagged:
-            request = request_for(view.tagged, frame, state.selected(frame).processes)
+            request = request_for(view.tagged, frame, self.listed(frame))
             await self.app.push_screen(SignalDialog(state, request, send))
         elif process is None:
             self.app.message = "Select a process to signal in the list of processes, or tag some there with x."
         else:
             state.select(process)
-            if view.pid is not None and frame.process(view.pid) is None:
+            last = process if view.pid in (None, process.pid) else frame.process(view.pid)
+            if last is None or (last is not process and last.has_ended):
                 self.app.message = f"PID {view.pid} has gone. The cursor is now on {process.pid}."
             else:
                 await self.app.push_screen(SignalDialog(state, request_for([process], frame, [process]), send))
@@ -217,12 +184,15 @@ class HostScreen(PageScreen):
 
 class FindingsScreen(HostScreen):
     def rows(self, width: int, height: int) -> list[Row]:
-        return findings_page(findings(self.state.frame), width)
+        return findings_and_doubts(findings(self.state.frame), idle_doubts(self.state.frame), width)
 
 
 class UsersScreen(HostScreen):
+    FILTERS_PROCESSES = True
+
     def rows(self, width: int, height: int) -> list[Row]:
-        return users_pane(user_totals(self.state.selected().processes), width, self.state.view.filter_words)
+        view = replace(self.state.view, search=f"{self.state.view.search} {self.search}".strip())
+        return users_pane(user_totals(view.processes(self.state.frame)), width, view.filter_words)
 
 
 class HelpScreen(HostScreen):

@@ -4,7 +4,7 @@ from tuiwatch.commands.monitor.keymap import CLUSTER, CLUSTER_KEYS, OVERVIEW_KEY
 from tuiwatch.commands.monitor.pages.all_hosts import cluster_findings, ranks_page
 from tuiwatch.commands.monitor.pages.view import selected_device
 from tuiwatch.commands.monitor.screens.host import HostScreen
-from tuiwatch.commands.monitor.screens.page import PageScreen, bindings
+from tuiwatch.commands.monitor.screens.page import PROCESS_WORDS, PageScreen, bindings
 from tuiwatch.commands.monitor.state import ClusterState
 from tuiwatch.commands.monitor.widgets import ListView
 from tuiwatch.model.frame import Frame, Process
@@ -105,7 +105,7 @@ class OverviewScreen(HostScreen):
         self.state.change(tagged=())
 
     async def action_filter(self) -> None:
-        await self.start_typing(self.state.view.search, "gpu:3, user:NAME, or any words", self._filter_by)
+        await self.start_typing(self.state.view.search, PROCESS_WORDS, self._filter_by)
 
     def action_clear_filter(self) -> None:
         self._filter_by("")

@@ -1,8 +1,9 @@
 """This module holds the base of every screen, and the base of the app, which is all that screens know of it."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from functools import partial
-from typing import ClassVar, TypeVar
+from typing import TYPE_CHECKING, ClassVar, TypeVar
 
 from textual import events
 from textual.actions import parse
@@ -17,8 +18,13 @@ from tuiwatch.commands.monitor.terminal import Piece
 from tuiwatch.commands.monitor.widgets import ListView, PaneView
 from tuiwatch.commands.monitor.workarounds import TerminalLink
 from tuiwatch.render.layout import Page, document, still
+from tuiwatch.render.search import searched
 from tuiwatch.render.text import Row
 
+if TYPE_CHECKING:
+    from tuiwatch.commands.monitor.inputs import FilterBar
+
+PROCESS_WORDS = "gpu:3, user:NAME, type:C, any word, or !word"
 _NO_PANE = still([])
 _View = TypeVar("_View", bound=PaneView)
 
@@ -85,6 +91,8 @@ class PageScreen(Screen[None], inherit_bindings=False):
     HELP_FIRST: ClassVar[KeyGroup | None] = None
     HOLDS_PAGES: ClassVar[bool] = False
     """If this is true, other pages open on top of this one, and not in its place."""
+    FILTERS_PROCESSES: ClassVar[bool] = False
+    """If this is true, the page applies `search` to its processes. Otherwise `search` chooses among its lines."""
     app: PageApp
 
     def __init__(self, state: State) -> None:
@@ -93,6 +101,12 @@ class PageScreen(Screen[None], inherit_bindings=False):
         self.lists = {name: self._new_view(ListView, name) for name in self.LISTS}
         self.views: dict[str, PaneView] = {}
         self._shape: object = None
+        self.search = ""
+        self._typing: tuple[FilterBar, Callable[[str], None]] | None = None
+        self._matches: list[str] = []
+        """These actions select the rows that match `search`."""
+        self._match: str | None = None
+        """This is the one among them whose row has the cursor."""
 
     def compose(self) -> ComposeResult:
         return self.panes("title", *self.LISTS, *self.OTHER_PANES, "time", "message", "footer")
@@ -113,15 +127,38 @@ class PageScreen(Screen[None], inherit_bindings=False):
 
     def facts(self) -> set[str]:
         """Return the conditions that hold now, as the keymap's `needs` and `suits` name them."""
-        earlier = {"earlier page"} if self.app.screen_stack[0] is not self else set()
-        return earlier | time_facts(self.state)
+        holding = {
+            "earlier page": self.app.screen_stack[0] is not self,
+            "typing": self._typing,
+            "search": self.search,
+            "matches": self.search and self._matches,
+        }
+        return {name for name, holds in holding.items() if holds} | time_facts(self.state)
 
     def page(self, width: int, height: int) -> Page:
         keys = footer(self.KEYS, self.facts(), width, paused=self.state.paused)
-        return with_bars(self.state, self.body, keys, self.app.message if self.is_active else "", width, height)
+        body = self._matching_body if self.search and not self.FILTERS_PROCESSES else self.body
+        message = self.app.message or (f"Filter: {self.search}" if self.search and not self._typing else "")
+        return with_bars(self.state, body, keys, message if self.is_active else "", width, height)
+
+    def _matching_body(self, width: int, height: int, *, may_select: bool = True) -> Page:
+        """Return the body with only the lines that match, and put the cursor on one of them if it has a cursor."""
+        page = self.body(width, height)
+        self._matches, self._match = [], None
+        for name in (name for name in self.LISTS if name in page and page[name].lines):
+            pane = page[name] = searched(page[name], self.search)
+            for line in range(pane.lines):
+                if (action := pane.click(1, line)) and action.startswith("select"):
+                    self._matches += [] if action in self._matches[-1:] else [action]
+                    self._match = action if line in (pane.cursor or ()) else self._match
+        if self._matches and self._match is None and may_select:
+            self.action_next_match(0)
+            return self._matching_body(width, height, may_select=False)
+        return page
 
     def page_size(self) -> tuple[int, int]:
-        return self.app.size
+        width, height = self.app.size
+        return width, max(0, height - bool(self._typing))
 
     def draw(self, *, follow: bool = False, whole: bool = False) -> None:
         """Draw the page. `follow` brings the cursor back into sight, and `whole` repaints every cell."""
@@ -149,6 +186,48 @@ class PageScreen(Screen[None], inherit_bindings=False):
 
     def after_input(self, event: events.Key | events.Paste) -> None:
         """React to a key or a paste once it has been handled, and before the next one is."""
+        if self._typing:
+            bar, apply = self._typing
+            apply(bar.input.value)
+
+    async def start_typing(self, text: str, example: str, apply: Callable[[str], None]) -> None:
+        from tuiwatch.commands.monitor.inputs import FilterBar  # It costs a megabyte, and is seldom needed.
+
+        bar = FilterBar(text, example)
+        self._typing = bar, apply
+        self.draw()
+        await self.mount(bar, before="#footer")
+        self.set_focus(bar.input, scroll_visible=False)
+
+    async def action_filter(self) -> None:
+        example = PROCESS_WORDS if self.FILTERS_PROCESSES else "any word on this page, or !word"
+        await self.start_typing(self.search, example, self.action_search)
+
+    def action_search(self, search: str) -> None:
+        if search.strip() != self.search:
+            self.search = search.strip()
+            # Keys that come at once must find the cursor on a match.
+            self.draw(follow=True)
+
+    def action_next_match(self, by: int) -> None:
+        place = self._matches.index(self._match) + by if self._match else 0
+        self._match = self._matches[max(0, min(place, len(self._matches) - 1))]
+        _, name, arguments = parse(self._match)
+        getattr(self, f"action_{name}")(*arguments)
+
+    def action_move_in_filter(self, by: int) -> None:
+        (self.action_next_match if "matches" in self.facts() else self.action_move)(by)
+
+    async def action_keep_filter(self) -> None:
+        if self._typing:
+            bar, self._typing = self._typing[0], None
+            self.set_focus(None)
+            await bar.remove()
+
+    async def action_drop_filter(self) -> None:
+        if self._typing:
+            self._typing[1]("")
+        await self.action_keep_filter()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         keys = [key for group in self.KEYS for key in group.keys if parse(key.first_action)[1] == action]
