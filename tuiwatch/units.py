@@ -2,7 +2,9 @@
 
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 KIB = 1 << 10
 MIB = 1 << 20
@@ -10,6 +12,7 @@ GIB = 1 << 30
 
 UNKNOWN = "N/A"
 
+_IN_MIB = ContextVar("in_mib", default=False)
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})\s*(?:([kmgt])(?:i?b?)|b|bytes)", re.IGNORECASE | re.ASCII)
 
 
@@ -30,7 +33,36 @@ def mib(size_bytes: int | None) -> str:
     return "<1" if 0 < size_bytes <= MIB // 2 else str(round(size_bytes / MIB))
 
 
+@contextmanager
+def sizes_in_mib() -> Iterator[None]:
+    """Write every GPU size in MiB within this block, as the monitor does. Other threads are not affected."""
+    token = _IN_MIB.set(True)
+    try:
+        yield
+    finally:
+        _IN_MIB.reset(token)
+
+
 def size(size_bytes: float | None) -> str:
+    """Write a size of GPU memory as `2.76 GiB`, or on the monitor as `2826 MiB`."""
+    if size_bytes is None or not _IN_MIB.get():
+        return ram_size(size_bytes)
+    if 0 < abs(size_bytes) < MIB:
+        return f"{exact_mib(int(size_bytes))} MiB"
+    return f"{size_bytes / MIB:.{1 if 0 < abs(size_bytes) < 10 * MIB else 0}f} MiB"
+
+
+def short_size(size_bytes: float | None) -> str:
+    """Write a size of GPU memory as `2.8G`, or on the monitor as `2826 MiB`."""
+    return size(size_bytes) if _IN_MIB.get() else short_ram_size(size_bytes)
+
+
+def bare_size(size_bytes: float | None) -> str:
+    """Write a size of GPU memory as `2.8G`, or on the monitor as `2826`, for a place whose heading says MiB."""
+    return mib(round(size_bytes)) if size_bytes is not None and _IN_MIB.get() else short_ram_size(size_bytes)
+
+
+def ram_size(size_bytes: float | None) -> str:
     """Write three or four digits and a unit: `512 B`, `7.5 MiB`, `414 MiB`, `2.76 GiB`."""
     if size_bytes is None:
         return UNKNOWN
@@ -43,7 +75,7 @@ def size(size_bytes: float | None) -> str:
     return f"{size_bytes:.0f} B"
 
 
-def short_size(size_bytes: float | None) -> str:
+def short_ram_size(size_bytes: float | None) -> str:
     """Write a size in at most five characters below a tebibyte: `414M`, `66.6G`."""
     if size_bytes is None:
         return UNKNOWN

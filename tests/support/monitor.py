@@ -14,6 +14,7 @@ from tuiwatch.commands.monitor.screens.asking import AskingScreen
 from tuiwatch.commands.monitor.state import ClusterState, HostState
 from tuiwatch.render.layout import page_rows, still
 from tuiwatch.render.text import finish, plain_text
+from tuiwatch.units import sizes_in_mib
 
 
 class Monitor:
@@ -119,11 +120,11 @@ def screen_rows(*frames, page=None, width=80, height=24, ascii_only=False, **vie
     cluster.take_arrivals()
     if page is None:
         return first_rows(cluster, width, height)
-    with _idle_app()._context():
+    with _idle_app()._context(), sizes_in_mib():
         screen = HOST_PAGES[page](host)
         if isinstance(screen, AskingScreen):
             screen.action_ask_again()
-        panes = with_bars(host, screen.body, still([]), "", width, height)
+        panes = with_bars(host, screen.body, (still([]), still([])), "", width, height)
         return finish(page_rows(panes), width, ascii_only)
 
 

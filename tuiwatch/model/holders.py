@@ -181,6 +181,9 @@ class DeviceWhy:
     parameter_bytes: int = 0
     buffer_bytes: int = 0
     optimizer_bytes: int = 0
+    job_peak_bytes: int | None = None
+    """This is the most that the job has ever allocated here. `peak_bytes` is only the high of what was traced."""
+    job_peak_stage: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

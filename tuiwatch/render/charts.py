@@ -91,7 +91,9 @@ def with_axis(rows: Sequence[Row], top: str, middle: str, above: int = 0) -> lis
     """Put a labelled axis on the left of the rows. The label `top` has `above` rows over it."""
     labels = {above + (len(rows) - above) // 2: middle} if len(rows) >= 6 else {}
     labels |= {len(rows) - 1: "0", above: top}
-    return [((f"{labels.get(y, ''):>5}{'┤' if y in labels else '│'}", "dim"), *spans) for y, spans in enumerate(rows)]
+    # A label of six digits takes the place of its tick.
+    ticks = {y: f"{label}┤".rjust(AXIS_WIDTH)[:AXIS_WIDTH] for y, label in labels.items()}
+    return [((ticks.get(y, "│".rjust(AXIS_WIDTH)), "dim"), *spans) for y, spans in enumerate(rows)]
 
 
 def legend_rows(entries: Iterable[Row], width: int) -> list[Row]:

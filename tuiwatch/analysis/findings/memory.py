@@ -12,7 +12,7 @@ from tuiwatch.model.frame import Frame, Process
 from tuiwatch.model.gpu import Gpu
 from tuiwatch.model.job import Allocator, Job
 from tuiwatch.model.layers import Model
-from tuiwatch.units import GIB, MIB, duration, named_gpus, plural, size
+from tuiwatch.units import GIB, MIB, duration, named_gpus, plural, ram_size, size
 
 _NEAR_CAP = 0.9
 _MUCH_SPLIT, _LEAST_SPLIT_BYTES = 0.1, 128 * MIB
@@ -121,8 +121,8 @@ def host_memory(frame: Frame) -> Iterator[Finding]:
         in_workers = growth.workers_bytes_per_s > growth.job_bytes_per_s
         owner = "its cgroup's" if limit.kind == "cgroup" else "the machine's"
         message = (
-            f"RAM will reach {owner} {size(limit.bytes)} in about {duration(max(1, growth.seconds_left))}: "
-            f"it has grown by {size(60 * growth.bytes_per_s)} a minute for {duration(growth.seen_s)}, "
+            f"RAM will reach {owner} {ram_size(limit.bytes)} in about {duration(max(1, growth.seconds_left))}: "
+            f"it has grown by {ram_size(60 * growth.bytes_per_s)} a minute for {duration(growth.seen_s)}, "
             f"mostly in {'its ' + plural(memory.workers, 'worker') if in_workers else 'the job itself'}."
         )
         # The length of an epoch is unknown, since only the job's own code could tell it.

@@ -17,6 +17,7 @@ from textual.theme import Theme
 from textual.widget import Widget
 
 from tuiwatch.cli.preferences import TERMINAL_THEME
+from tuiwatch.commands.monitor.bars import Place
 from tuiwatch.commands.monitor.keymap import APP, Key, offered
 from tuiwatch.commands.monitor.screens.asking import JobStacksScreen, StacksScreen, WhyScreen
 from tuiwatch.commands.monitor.screens.details import (
@@ -59,6 +60,9 @@ CLUSTER_PAGES: dict[str, type[PageScreen]] = {
     "help": ClusterHelpScreen,
     "stacks": JobStacksScreen,
 }
+_HOMES: dict[type, str] = {OverviewScreen: "overview", HostsScreen: "hosts", RanksScreen: "ranks"}
+_TAB_NAMES: dict[type, str] = {page: name for name, page in (*HOST_PAGES.items(), *CLUSTER_PAGES.items())}
+_TAB_NAMES |= {**_HOMES, GpuScreen: "details", ProcessScreen: "details", EnvironmentScreen: "env"}
 _LONGEST_PASTE = 200
 _THEME_COLOURS = (
     "primary",
@@ -219,8 +223,16 @@ class MonitorApp(PageApp, inherit_bindings=False):
         placeholder = f"Type a {'theme' if themes else 'command'}'s name"
         await self.push_screen(Palette([ThemeProvider] if themes else None, placeholder=placeholder))
 
+    def place_of(self, screen: PageScreen) -> Place:
+        kinds = [type(each) for each in (*self.screen_stack, screen)]
+        home = next(_HOMES[kind] for kind in reversed(kinds) if kind in _HOMES)
+        # The screens of past jobs are imported late, and so are not listed.
+        return Place(home, _TAB_NAMES.get(type(screen), "jobs"))
+
     async def open_page(self, name: str, opener: PageScreen) -> None:
-        if name != "jobs":
+        if name == "home":
+            page = type(opener)
+        elif name != "jobs":
             page = (CLUSTER_PAGES if opener.state is self.cluster else HOST_PAGES)[name]
         elif self.cluster.is_replay:
             self.message = "Your own jobs are no part of a recording. To list them, run: tuiwatch jobs"

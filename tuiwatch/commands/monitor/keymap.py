@@ -32,7 +32,8 @@ _TERMS = (
     ("Stage", "a part of the loop: forward, backward, optimizer, eval or generate"),
     ("Allocated", "memory that tensors use now; the Tensors column"),
     ("Peak", "the most ever allocated, even between two samples"),
-    ("Cache", "freed memory that PyTorch keeps to reuse (═ in a bar)"),
+    ("High", "the most allocated in the step or stage that why has traced"),
+    ("Cache", "freed memory that PyTorch keeps to reuse (grey in a bar)"),
     ("Reserved", "all that PyTorch has taken from the GPU: allocated + cache"),
     ("Outside", "memory that is not PyTorch's: the CUDA context, libraries"),
     (GPU_MEMORY, "what nvidia-smi shows for a process: reserved + outside"),
@@ -229,6 +230,8 @@ WHY = KeyGroup(
         Key("right", "open_line(True)", "open the library's frames beneath a line", "open", needs="answer"),
         Key("left", "open_line(False)", "close them", "close", needs="answer"),
         Key("enter", "open_line", "open or close them", needs="answer"),
+        Key("tab", "next_stage(1)", "trace the next stage, the peak's first", "stage", needs="stages"),
+        Key("shift+tab", "next_stage(-1)", "trace the previous stage", needs="stages"),
     ),
 )
 AGAIN = KeyGroup("After w or S", (Key("a", "ask_again", "ask again", "again"),))

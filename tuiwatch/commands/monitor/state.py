@@ -84,7 +84,7 @@ class Actions(NamedTuple):
     read_process_tree: Callable[[Collection[Identity]], ProcessTree] | None = None
     read_environment: Callable[[Identity], Environment] | None = None
     send_signal: Send | None = None
-    ask_why: Callable[[int, Callable[[Reply], None]], Cancel] | None = None
+    ask_why: Callable[..., Cancel] | None = None
     show_process: Callable[[int | None], None] = lambda _: None
     ask_stacks: Callable[[Sequence[int], Callable[[Reply], None]], Cancel] | None = None
 

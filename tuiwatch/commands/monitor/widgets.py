@@ -18,6 +18,7 @@ from tuiwatch.commands.monitor.terminal import Piece, shown_words
 from tuiwatch.commands.monitor.workarounds import changed_cells
 from tuiwatch.render.layout import Pane, still
 from tuiwatch.render.text import Row, exactly, finish
+from tuiwatch.units import sizes_in_mib
 
 _DOUBLE_CLICK_S = 1.0
 
@@ -48,6 +49,7 @@ class PaneView(Widget):
         elif old != self.rows:
             self.refresh(*(Region(0, y, width, 1) for y, row in enumerate(self.rows) if row != old[y]))
 
+    @sizes_in_mib()
     def _draw(self) -> None:
         rows = exactly(self.pane.draw(self.top), self.pane.height) if self.pane.height else []
         self.rows = finish(rows, self._width, self._preferences.ascii_only, self._preferences.colour)

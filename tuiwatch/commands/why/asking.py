@@ -18,6 +18,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tuiwatch.analysis.launches import by_job
+from tuiwatch.analysis.peak import with_job_peaks
 from tuiwatch.collect.host_names import failure_reason, ssh_command, tuiwatch_command
 from tuiwatch.collect.jobs.sockets import GREETING_S, HookConnection, HookSockets, connect_to
 from tuiwatch.commands.why.explanation import devices_of
@@ -75,7 +76,7 @@ def why_of_job(pid: int, stage: str | None, tell: Callable[[str], None]) -> Why:
         try:
             with closing(_connected(pid)) as link:
                 job, trace, pickled = _trace(pid, link, stage, tell)
-            return _explained(pid, job, trace, pickled)
+            return with_job_peaks(_explained(pid, job, trace, pickled), job)
         except _Busy as reason:
             if time.monotonic() > deadline:
                 raise UserError(f"PID {pid} cannot be traced now: {reason}.", FAILED) from None

@@ -1,5 +1,6 @@
 """This module shows the answer of `why`: as text, on the monitor's screen and as JSON."""
 
+import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from itertools import zip_longest
@@ -14,8 +15,10 @@ from tuiwatch.model.holders import (
     SourceLine,
     Why,
 )
+from tuiwatch.model.job import SAME_PEAK_RATIO
 from tuiwatch.render.documents import SCHEMA, Document, holder_document, line_document, place_fields
 from tuiwatch.render.layout import Pane
+from tuiwatch.render.palette import PEAK
 from tuiwatch.render.panes.holders import (
     call_rows,
     graph_rows,
@@ -75,7 +78,7 @@ def why_pane(blocks: list[WhyBlock], cursor: LineKey | None, width: int, height:
     choices: list[LineKey | None] = [block.key for block in blocks if block.key]
 
     def click(_: int, line: int) -> str | None:
-        return f"select({choices.index(keys[line])})" if line < len(keys) and keys[line] in choices else None
+        return f"select({choices.index(keys[line])})" if 0 <= line < len(keys) and keys[line] in choices else None
 
     own = [line for line, key in enumerate(keys) if key and key == cursor]
     lines = range(0 if cursor == choices[0] else own[0], own[-1] + 1) if own else None
@@ -90,14 +93,13 @@ def _blocks(
     *,
     marks: bool,
 ) -> Iterator[WhyBlock]:
-    subject = clean(why.subject if why.pid is None else f"PID {why.pid}, {why.subject}")
+    traced, aside = ("this file", why.subject) if why.pid is None else (why.subject, f"PID {why.pid}")
     for number, device in enumerate(why.devices):
         name, gap = clean(device.device), [BLANK] * bool(number)
         if device.peak_bytes is not None:
-            title = f"Peak on {name}: {size(device.peak_bytes)}" + (
-                f", in {clean(device.stage)}" if device.stage else ""
-            )
-            yield WhyBlock([*gap, rule(title, width, row((subject, "dim"))), lines_heading(device.lines)])
+            title = f"High of {traced} on {name}: {size(device.peak_bytes)}" + _in_stage(device.stage)
+            heading = rule(clean(title), width, row((clean(aside), "dim")))
+            yield WhyBlock([*gap, heading, *_job_peak(why, device, width, marks), lines_heading(device.lines)])
         for place, line in enumerate(folded(device.lines, most(device))):
             key = device.device, -1 if line.folded else place
             shown = calls(line, device, key)
@@ -108,9 +110,9 @@ def _blocks(
             text = f"The tensors made in backward are probably gradients for {short_place(cause)}: their sizes match."
             yield WhyBlock(wrap(text, width, lead=("  → ", "bold")))
         if holders := device.holders:
-            aside = row((f"{size(holders.allocated_bytes)} allocated", "dim"))
+            total = row((f"{size(holders.allocated_bytes)} allocated", "dim"))
             table = holder_rows(holders, width, max(most(device), 5))
-            yield WhyBlock([BLANK, rule(f"Variables holding memory on {name}", width, aside), *table])
+            yield WhyBlock([BLANK, rule(f"Variables holding memory on {name}", width, total), *table])
         if rest := _history(device, width, with_segments=why.pid is None):
             yield WhyBlock(rest)
     notes = (
@@ -122,6 +124,26 @@ def _blocks(
         yield WhyBlock(
             [BLANK] * bool(why.devices) + [spans for note in notes for spans in wrap(note, width, "dim", ("* ", "dim"))]
         )
+
+
+def _in_stage(stage: str | None) -> str:
+    return f", in {stage}" if stage else ""
+
+
+def _job_peak(why: Why, device: DeviceWhy, width: int, is_on_monitor: bool) -> list[Row]:
+    """Say whether what was traced is the job's peak, and if it is not, how to trace that."""
+    peak, stage = device.job_peak_bytes, device.job_peak_stage
+    if peak is None:
+        return []
+    if peak <= (device.peak_bytes or 0) * SAME_PEAK_RATIO:
+        return wrap("This is as high as the job's peak.", width, "dim")
+    text = f"The job's peak is higher: {size(peak)}{_in_stage(stage)}"
+    if stage and stage != device.stage:
+        command = f"tuiwatch why {why.pid} --stage {shlex.quote(stage)}"
+        text += ". Tab chooses the stage." if is_on_monitor else f". To trace it: {command}"
+    else:
+        text += ", at another time." if stage else "."
+    return wrap(text, width, lead=(f"{PEAK[0]} ", PEAK[1]))
 
 
 def _gradients_of(device: DeviceWhy) -> SourceLine | None:
@@ -186,6 +208,8 @@ def _device(device: DeviceWhy, most: int | None) -> Document:
         "device": device.device,
         "peak_bytes": device.peak_bytes,
         "stage": device.stage,
+        "job_peak_bytes": device.job_peak_bytes,
+        "job_peak_stage": device.job_peak_stage,
         "lines": [line_document(line) for line in folded(device.lines, most or len(device.lines))],
         "holders": [holder_document(holder) for holder in holders.largest[:most]] if holders else [],
         **{name: getattr(holders, name, None) for name in ("allocated_bytes", "model_bytes", "unnamed_bytes")},

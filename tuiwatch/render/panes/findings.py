@@ -1,4 +1,4 @@
-"""This module draws findings, in full or in the few rows at the foot of the overview."""
+"""This module draws findings, in full or in the few rows at the top of a page."""
 
 from collections.abc import Sequence
 
@@ -33,7 +33,7 @@ def findings_page(found: Sequence[Finding], width: int) -> list[Row]:
 
 
 def findings_foot(found: Sequence[Finding], pid: int | None, width: int, height: int) -> list[Row]:
-    """Return the foot of a page of this height. `pid`'s findings come first, and later ones are whole or counted."""
+    """Return the top of a page of this height. `pid`'s findings come first, and later ones are whole or counted."""
     if not found or height < 7:
         return []
     first, *rest = sorted(found, key=lambda finding: finding.pid != pid)

@@ -5,8 +5,9 @@ from itertools import pairwise
 
 from tuiwatch.model.holders import AllocationLine, DeviceWhy, Holder, Holders, LibraryCall, SourceLine
 from tuiwatch.render.charts import AXIS_WIDTH, Plot, legend_rows, with_axis
+from tuiwatch.render.palette import ACTIVATIONS
 from tuiwatch.render.text import Row, Span, cells, clean, crop, crop_start, labelled, row, row_width, wrap
-from tuiwatch.units import duration, exact_count, short_size, size
+from tuiwatch.units import bare_size, duration, exact_count, size
 
 _STAGE_WIDTH = 9
 _GRAPH_HEIGHT = 8
@@ -121,11 +122,11 @@ def graph_rows(device: DeviceWhy, width: int) -> list[Row]:
     cuts = [len(points) * column // columns for column in range(columns + 1)]
     stretches = [points[start : max(stop, start + 1)] for start, stop in pairwise(cuts)]
     plot = Plot(columns, _GRAPH_HEIGHT, max(max(each.reserved_bytes, each.allocated_bytes) for each in points))
-    plot.line(plot.levels(max(each.reserved_bytes for each in own) for own in stretches), "blue")
+    plot.line(plot.levels(max(each.reserved_bytes for each in own) for own in stretches), "")
     highest = max(each.allocated_bytes for each in points)
     for x, own in enumerate(stretches):
         held = max(each.allocated_bytes for each in own)
         plot.column(x, held, "yellow" if held == highest else "cyan")
     span = labelled("over", duration(device.graph_s) if device.graph_s else f"{exact_count(device.events)} events")
-    legend = [row(("█", "cyan"), (" allocated", "dim")), row(("─", "blue"), (" reserved", "dim")), span]
-    return [*with_axis(plot.rows(), short_size(plot.top), short_size(plot.top / 2)), *legend_rows(legend, width)]
+    legend = [row(ACTIVATIONS, (" allocated", "dim")), row("─", (" reserved", "dim")), span]
+    return [*with_axis(plot.rows(), bare_size(plot.top), bare_size(plot.top / 2)), *legend_rows(legend, width)]

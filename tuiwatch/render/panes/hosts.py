@@ -9,7 +9,7 @@ from tuiwatch.render.panes.gpus import short_name
 from tuiwatch.render.table import Cell, Column, table
 from tuiwatch.render.text import BLANK, Row, clean, flow, labelled, row, row_width, spread, wrap
 from tuiwatch.render.words import known, known_facts, phrase
-from tuiwatch.units import clock, plural, short_size
+from tuiwatch.units import clock, plural, short_ram_size, short_size
 
 WIDE_TITLE = 130
 """From this width, the title has room for the load average and swap."""
@@ -38,7 +38,7 @@ def notices(frame: Frame, width: int, most: int | None = None) -> list[Row]:
 
 def host_facts(frame: Frame) -> list[Row]:
     host = frame.host
-    ram = f"{short_size(host.ram_used_bytes)}/{short_size(host.ram_total_bytes)}"
+    ram = f"{short_ram_size(host.ram_used_bytes)}/{short_ram_size(host.ram_total_bytes)}"
     return known_facts(("CPU", phrase("{}%", host.cpu_percent)), ("RAM", ram))
 
 
@@ -48,7 +48,9 @@ def load_facts(frame: Frame) -> list[Row]:
     if host.load_average:
         facts.append(labelled("load", " ".join(f"{each:.{1 if each < 100 else 0}f}" for each in host.load_average)))
     if (total := host.swap_total_bytes) is not None:
-        facts.append(labelled("swap", f"{short_size(host.swap_used_bytes)}/{short_size(total)}" if total else "none"))
+        facts.append(
+            labelled("swap", f"{short_ram_size(host.swap_used_bytes)}/{short_ram_size(total)}" if total else "none")
+        )
     return facts
 
 

@@ -2,14 +2,15 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from itertools import chain
+from itertools import product
 
 from tuiwatch.analysis.breakdown import SplitBreakdown, peak_breakdown, split_breakdown
 from tuiwatch.analysis.history import History, MemoryPoint
 from tuiwatch.analysis.oom.diagnosis import diagnose
 from tuiwatch.model.frame import Process
 from tuiwatch.model.holders import main_input
-from tuiwatch.model.job import Allocator, Event, Job
+from tuiwatch.model.job import START_UP_STEPS, Allocator, Event, Job
+from tuiwatch.render import palette
 from tuiwatch.render.charts import AXIS_WIDTH, Plot, bar, legend_rows, with_axis
 from tuiwatch.render.panes.processes import GPU_MEMORY
 from tuiwatch.render.table import Column, table
@@ -17,6 +18,7 @@ from tuiwatch.render.text import (
     BLANK,
     IN_MIB,
     Row,
+    Span,
     cells,
     clean,
     flow,
@@ -29,27 +31,26 @@ from tuiwatch.render.text import (
     wrap,
 )
 from tuiwatch.render.words import known
-from tuiwatch.units import clock, duration, mib, shape_text, short_size, size
+from tuiwatch.units import bare_size, clock, duration, mib, ram_size, shape_text, short_ram_size, short_size, size
 
-_ALLOCATED = ("█", "cyan")
-_RESERVED = ("─", "blue")
-_DRIVER = ("╌", "green")
+_ALLOCATED = palette.ACTIVATIONS
+_RESERVED = ("─", "")
+_DRIVER = ("╌", "dim")
 _CAP = ("━", "red")
 _FLAT_SHARE, _FLAT_ROWS = 0.98, 4
 """A line that stays this near its top needs no more rows."""
-_MARKER_STYLE = "bold yellow"
 _EVENT_STYLES = {"oom": "bold red", "mark": "magenta"}
-# These are in the order of SplitBreakdown's fields. The glyphs stay distinct in ASCII.
+# These are in the order of SplitBreakdown's fields.
 _PARTS = (
-    ("parameters", "params", ("▓", "blue")),
-    ("buffers", "buf", ("▪", "blue")),
-    ("gradients", "grads", ("▒", "magenta")),
-    ("optimizer", "optim", ("░", "yellow")),
-    ("tensors kept between steps", "kept", ("▃", "red")),
-    ("activations", "act", ("█", "cyan")),
-    ("CUDA graphs", "graphs", ("▸", "cyan")),
-    ("cache", "cache", ("═", "green")),
-    ("outside PyTorch", "outside", ("○", "dim")),
+    ("weights", "weights", palette.WEIGHTS),
+    ("buffers", "buffers", palette.WEIGHTS),
+    ("gradients", "grads", palette.GRADIENTS),
+    ("optimizer", "optimizer", palette.OPTIMIZER),
+    ("tensors kept between steps", "kept", palette.KEPT),
+    ("activations", "activations", palette.ACTIVATIONS),
+    ("CUDA graphs", "graphs", palette.ACTIVATIONS),
+    ("cache", "cache", palette.CACHE),
+    ("outside PyTorch", "outside", palette.OUTSIDE),
 )
 
 
@@ -60,7 +61,7 @@ def counters_table(process: Process, width: int) -> list[Row]:
         Column("Allocated", lambda device: (mib(device.allocated_bytes), "cyan")),
         Column("Peak", lambda device: (mib(device.peak_allocated_bytes), "yellow")),
         Column("Reserved", lambda device: mib(device.reserved_bytes)),
-        Column("Peak", lambda device: mib(device.peak_reserved_bytes), spare=4),
+        Column("Most reserved", lambda device: mib(device.peak_reserved_bytes), spare=4),
         Column(GPU_MEMORY, lambda device: mib(device.driver_bytes), spare=2),
         Column("Cap", lambda device: ("none", "dim") if device.cap_bytes is None else mib(device.cap_bytes), spare=3),
         Column("Retries", lambda device: (str(device.retries), "yellow" if device.retries else ""), spare=6),
@@ -108,15 +109,30 @@ def memory_pane(process: Process, device: Allocator | None, history: History, wi
     span = row((f"last {duration(round(points[-1].time - points[0].time))}", "dim")) if len(points) > 1 else BLANK
     if device is None:
         title, now = ("GPU memory", process.used_bytes) if process.gpus else ("RSS", process.rss_bytes)
-        heading = rule(f"{title} of PID {process.pid}", width, row(size(now)))
+        heading = rule(f"{title} of PID {process.pid}", width, row(size(now) if process.gpus else ram_size(now)))
         if process.hidden_gpus and not (points and points[-1].driver_bytes == now):
             return [heading, *wrap("Clear the filter for a graph of all its GPUs.", width, "dim")]
-        return [heading, *_plain_graph(points, width, height - 1)]
+        return [heading, *_plain_graph(points, width, height - 1, bare_size if process.gpus else short_ram_size)]
     legend = legend_rows(_legend(device, short_size if width < 90 else size), width)[: max(0, min(2, height - 7))]
     cap = [_cap_row(device, device.cap_bytes, width)] if device.cap_bytes is not None else []
     events = [event for event in process.events if event.device in (device.device, None)]
-    graph = _graph(points, events, width, height - 1 - len(legend) - len(cap))
+    graph = _graph(points, _without_start_up(events, process.job), width, height - 1 - len(legend) - len(cap))
     return [rule(f"Memory, {device_name(device)}", width, span), *cap, *graph, *legend]
+
+
+def _without_start_up(events: list[Event], job: Job | None) -> list[Event]:
+    """Drop the peaks of loading and of the first steps. The last one stays if the job has gone on and not passed it."""
+    if job is None:
+        return events
+    last = next((event for event in reversed(events) if event.kind == "peak"), None)
+
+    def is_start_up(event: Event) -> bool:
+        if event is last:
+            return job.is_starting and event.stage is None
+        is_early = event.kind == "peak" and (event.step or 0) < START_UP_STEPS
+        return is_early and bool(job.step or event.stage is None)
+
+    return [event for event in events if not is_start_up(event)]
 
 
 def _legend(device: Allocator, words: Callable[[int | None], str]) -> list[Row]:
@@ -124,7 +140,7 @@ def _legend(device: Allocator, words: Callable[[int | None], str]) -> list[Row]:
         row(_ALLOCATED, " ", *labelled("allocated", words(device.allocated_bytes))),
         row(_RESERVED, " ", *labelled("reserved", words(device.reserved_bytes))),
         row(_DRIVER, " ", *labelled(GPU_MEMORY, words(device.driver_bytes))),
-        row(("▼", _MARKER_STYLE), " ", *labelled("peak", words(device.peak_allocated_bytes))),
+        row(palette.PEAK, " ", *labelled("peak", words(device.peak_allocated_bytes))),
     ]
 
 
@@ -134,19 +150,19 @@ def _cap_row(device: Allocator, cap_bytes: int, width: int) -> Row:
     return spread(row((f"cap {size(cap_bytes)} ", "red")), row((headroom, "red")), width, _CAP)
 
 
-def _plain_graph(points: Sequence[MemoryPoint], width: int, height: int) -> list[Row]:
+def _plain_graph(points: Sequence[MemoryPoint], width: int, height: int, words: Callable[[float], str]) -> list[Row]:
     sizes = {point.driver_bytes or 0 for point in points} or {0}
     is_flat = min(sizes) >= max(sizes) * _FLAT_SHARE
     plot = _plot(width, min(height, _FLAT_ROWS) if is_flat else height, max(sizes))
-    plot.line(plot.levels(point.driver_bytes for point in points), "green")
-    return _with_scale(plot) if any(point.driver_bytes for point in points) else []
+    plot.line(plot.levels(point.driver_bytes for point in points), _ALLOCATED[1])
+    return _with_scale(plot, words) if any(point.driver_bytes for point in points) else []
 
 
-def _with_scale(plot: Plot) -> list[Row]:
+def _with_scale(plot: Plot, words: Callable[[float], str] = bare_size) -> list[Row]:
     """Add the axis. Its scale ends below the top row, which is kept free for the highest marker."""
     above = min(1, plot.height - 1)
     highest = plot.top * (plot.height - above) / plot.height
-    return with_axis(plot.rows(), short_size(highest), short_size(highest / 2), above)
+    return with_axis(plot.rows(), words(highest), words(highest / 2), above)
 
 
 def _plot(width: int, height: int, highest: int) -> Plot:
@@ -177,13 +193,16 @@ def _graph(points: Sequence[MemoryPoint], events: Sequence[Event], width: int, h
     ooms = sorted(_events_by_point(points, [event for event in events if event.kind == "oom"]), reverse=True)
     for place in ooms:
         taken.discard((start + place, plot.height - 1))
-        _write_marker(plot, start + place, plot.height - 1, "×", ["OOM"], _EVENT_STYLES["oom"], taken)
+        plot.put(start + place, plot.height - 1, palette.OOM)
+        _write_marker(plot, start + place, [plot.height - 1], palette.OOM, ["OOM"], taken)
+        taken.add((start + place, plot.height - 1))
     for place, event in sorted(placed.items(), reverse=True):
         if place + 1 not in placed:  # Only the last of a run of rising peaks gets a label.
             y = min(plot.level(event.bytes or 0) + 1, plot.height - 1)
-            _write_marker(plot, start + place, y, "▼", _labels(event), _MARKER_STYLE, taken)
+            rows = [*range(y, plot.height), *reversed(range(y) if event is peaks[-1] else ())]
+            _write_marker(plot, start + place, rows, palette.PEAK, _labels(event), taken)
     if peaks and not placed:
-        _write_marker(plot, 0, plot.height - 1, "◀", _labels(peaks[-1]), _MARKER_STYLE, taken)
+        _write_marker(plot, 0, [plot.height - 1], ("◀", palette.PEAK[1]), _labels(peaks[-1]), taken)
     return _with_scale(plot)
 
 
@@ -207,16 +226,19 @@ def _labels(event: Event) -> list[str]:
 
 
 def _write_marker(
-    plot: Plot, x: int, y: int, marker: str, labels: list[str], style: str, taken: set[tuple[int, int]]
+    plot: Plot, x: int, rows: list[int], marker: Span, labels: list[str], taken: set[tuple[int, int]]
 ) -> None:
-    """Write a marker over its column, with the first label that has room on its right or its left."""
-    sides = [((x, f"{marker} {label} "), (x - len(label) - 2, f" {label} {marker}")) for label in labels]
-    for first, text in chain(*sides, [(x, marker)]):
-        spots = {(first + offset, y) for offset in range(len(text))}
-        if first >= 0 and first + len(text) <= plot.width and not spots & taken:
-            plot.write(first, y, text, style)
-            taken |= spots
-            return
+    """Write a marker with the first label that has room beside it in one of these rows. With no room, write nothing."""
+    glyph, style = marker
+    for y, label in product(rows, labels):
+        for first, text in ((x, f"{glyph} {label} "), (x - len(label) - 2, f" {label} {glyph}")):
+            spots = {(first + offset, y) for offset in range(len(text))}
+            # Below its first row, a marker stands on its own column.
+            needed = spots - {(x, y)} if y < rows[0] else spots
+            if first >= 0 and first + len(text) <= plot.width and not needed & taken:
+                plot.write(first, y, text, style)
+                taken |= spots
+                return
 
 
 def breakdown_rows(device: Allocator, width: int, *, compact: bool = False, large_only: bool = False) -> list[Row]:
@@ -226,9 +248,9 @@ def breakdown_rows(device: Allocator, width: int, *, compact: bool = False, larg
         amounts = SplitBreakdown(*(each if each and each * width >= _total(amounts) else 0 for each in amounts))
     if not compact:
         return _bar_and_legend(amounts, width)
-    title, legend = row(("─ ", "dim"), ("Breakdown ", "bold")), _short_legend(amounts, width)
-    stacked = (*title, *_bar(amounts, width - row_width(title)))
-    return [stacked, *min(flow(legend, width), flow(legend, width, " "), key=len)]
+    title, unit = row(("─ ", "dim"), ("Breakdown ", "bold")), row(" ", *IN_MIB)
+    stacked = (*title, *_bar(amounts, width - row_width(title + unit)), *unit)
+    return [stacked, *flow(_short_legend(amounts, width), width)]
 
 
 def breakdown_pane(device: Allocator, width: int) -> list[Row]:
@@ -263,4 +285,4 @@ def _bar(amounts: SplitBreakdown, width: int) -> Row:
 def _short_legend(amounts: SplitBreakdown, width: int) -> list[Row]:
     parts = zip(amounts, _PARTS, strict=True)
     seen = ((amount, part) for amount, part in parts if amount and amount * width * 4 >= _total(amounts))
-    return [row(mark, " ", *labelled(name, short_size(amount))) for amount, (_, name, mark) in seen]
+    return [row(mark, " ", *labelled(name, mib(amount))) for amount, (_, name, mark) in seen]

@@ -4,12 +4,15 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from tuiwatch.analysis.jobs import Trouble, trouble
+from tuiwatch.analysis.layers import peak_place
 from tuiwatch.analysis.oom.diagnosis import Diagnosis, diagnose
 from tuiwatch.analysis.oom.need import operands
 from tuiwatch.analysis.oom.shortage import Shortage, neighbour_name, oom_events, outcome
+from tuiwatch.analysis.peak import is_inference, peak_advice, peak_stage, training_bytes
 from tuiwatch.model.holders import DeviceWhy, TensorShape
 from tuiwatch.model.job import Allocator, Event, Job, Oom, Stage
 from tuiwatch.render.charts import bar
+from tuiwatch.render.palette import METER, PEAK
 from tuiwatch.render.panes.holders import holder_rows, line_rows, lines_heading, short_place
 from tuiwatch.render.panes.layers import SHORT_DTYPES
 from tuiwatch.render.panes.memory import breakdown_rows, events_table, input_shape
@@ -37,20 +40,33 @@ def verdict(job: Job, device: Allocator) -> str:
     stages = [stage for stage in job.stages if stage.device == name and _peak_bytes(stage) > 0]
     if not stages:
         return f"{name} peaked at {size(peak)}; no stage has run on it."
-    # Nested stages tie, and the last peak event names the innermost.
-    named = next((each.stage for each in reversed(job.events) if each.kind == "peak" and each.device == name), None)
-    top = max(stages, key=lambda stage: (_peak_bytes(stage), stage.name == named))
-    if _peak_bytes(top) >= peak or (top.exact and top.name == named):
+    if top := peak_stage(job, device):
         step = "" if top.peak_step is None else f" at step {top.peak_step}"
         return f"{top.name} sets the peak on {name}: {size(_peak_bytes(top))}{step}{_margin_over_second(top, stages)}."
     if suspects := [stage.name for stage in stages if (stage.at_most_bytes or 0) >= peak]:
         return (
             f"{name} peaked at {size(peak)}, perhaps in {' or '.join(suspects)}: the stages' exact peaks are not known."
         )
+    top = max(stages, key=_peak_bytes)
     return (
         f"The peak on {name}, {size(peak)}, was not in any stage: it may have come while loading. "
         f"The highest stage is {top.name}, at {'' if top.exact else '≥ '}{size(_peak_bytes(top))}."
     )
+
+
+def headline(job: Job, device: Allocator, width: int) -> list[Row]:
+    """Say which stage and layer set the peak, and what would lower it. It is not a finding."""
+    stage, peak = peak_stage(job, device), device.peak_allocated_bytes
+    if stage is None or (job.is_starting and job.step):
+        return []
+    training = training_bytes(job, device) if is_inference(stage) else 0
+    text = f"{stage.name} sets the peak" + f" on {device.device}" * (len(job.devices) > 1)
+    text += f", {size(peak)}" + (f" {place[1]}" if (place := peak_place(job, device.device)) else "")
+    text += f": {peak / training:.1f} times training's." if 0 < 1.1 * training <= peak else "."
+    rows = wrap(text, width, "bold", (f"{PEAK[0]} ", PEAK[1]))
+    if advice := peak_advice(job, device):
+        rows += wrap(f"{advice.text}: it saves up to {size(advice.saves_bytes)}.", width, lead=("→ ", "bold green"))
+    return rows
 
 
 def _peak_bytes(stage: Stage) -> int:
@@ -91,7 +107,7 @@ def stage_table(stages: Sequence[Stage], width: int) -> list[Row]:
     def share(stage: Stage, room: int) -> Row:
         least = stage.peak_allocated_bytes or 0
         doubt = (stage.at_most_bytes or least) - least
-        return bar([(least, ("■", style(stage))), (doubt, ("·", style(stage)))], scale, room, (" ", ""))
+        return bar([(least, (METER, style(stage))), (doubt, ("░", style(stage)))], scale, room)
 
     bounded = any(stage.at_most_bytes is not None for stage in stages)
     bound: Column[Stage] = Column("At most", lambda stage: "" if stage.exact else mib(stage.at_most_bytes))

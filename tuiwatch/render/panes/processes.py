@@ -22,7 +22,7 @@ from tuiwatch.render.words import (
     phrase,
     short_command,
 )
-from tuiwatch.units import UNKNOWN, clock, duration, mib, plural, ranges, rate, short_size, size
+from tuiwatch.units import UNKNOWN, clock, duration, mib, plural, ram_size, ranges, rate, short_ram_size, short_size
 
 GPU_MEMORY = "GPU mem"
 """Every table has this heading for nvidia-smi's figure."""
@@ -185,7 +185,7 @@ def process_layout(
         *(hooked if has_jobs else []),
         column("SM", lambda process: phrase("{}%", sm_percent(process)), 7, room=4),
         column("CPU", lambda process: phrase("{}%", process.cpu_percent), 8, room=4),
-        column("RSS", lambda process: phrase("{}", process.rss_bytes, short_size), 9, room=5),
+        column("RSS", lambda process: phrase("{}", process.rss_bytes, short_ram_size), 9, room=5),
         column("Age", lambda process: _age(process, now), 10, room=5),
         column("Command", lambda process: _command(process, shift), 0, left=True, least=least, room=unshifted),
     ]
@@ -199,7 +199,7 @@ def process_facts(process: Process, now: float, width: int) -> list[Row]:
         ("user", process.user),
         ("age", _age(process, now)),
         ("CPU", phrase("{}%", process.cpu_percent)),
-        ("RSS", phrase("{}", process.rss_bytes, size)),
+        ("RSS", phrase("{}", process.rss_bytes, ram_size)),
     )
     facts += _ram_facts(process.host_memory) if process.host_memory else []
     facts += [labelled("in", owner_words(process.owner, whole=True))] if process.owner else []
@@ -226,9 +226,9 @@ def process_facts(process: Process, now: float, width: int) -> list[Row]:
 def _ram_facts(memory: HostMemory) -> list[Row]:
     bound = "" if memory.exact else "at most "
     workers = f" with {plural(memory.workers, 'worker')}" if memory.workers else ""
-    facts = [labelled("RAM", f"{bound}{size(memory.bytes)}{workers}")]
+    facts = [labelled("RAM", f"{bound}{ram_size(memory.bytes)}{workers}")]
     if limit := memory.limit:
-        facts.append(labelled(f"{clean(limit.kind)} RAM", f"{size(limit.used_bytes)} of {size(limit.bytes)}"))
+        facts.append(labelled(f"{clean(limit.kind)} RAM", f"{ram_size(limit.used_bytes)} of {ram_size(limit.bytes)}"))
     return facts
 
 
@@ -301,7 +301,7 @@ def users_line(totals: Sequence[UserTotal], width: int) -> Row:
 
 
 def _total_rss(total: UserTotal) -> Cell:
-    return phrase("≤{}" if total.rss_bytes and not total.rss_exact else "{}", total.rss_bytes, short_size)
+    return phrase("≤{}" if total.rss_bytes and not total.rss_exact else "{}", total.rss_bytes, short_ram_size)
 
 
 def _bound(total: UserTotal) -> str:

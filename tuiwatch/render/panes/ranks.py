@@ -6,6 +6,7 @@ from tuiwatch.analysis.jobs import DistributedJob, RankProcess
 from tuiwatch.analysis.step_time import SlowRank
 from tuiwatch.model.job import DATA
 from tuiwatch.render.charts import bar
+from tuiwatch.render.palette import METER
 from tuiwatch.render.table import Column, table
 from tuiwatch.render.text import Row, clean, crop, fit, flow, labelled, restyle, row, rule, wrap
 from tuiwatch.render.words import known, short_command
@@ -94,7 +95,7 @@ def _cell(
     if trouble:
         return fit(row(name, (f" {trouble}", "red")), _CELL_WIDTH)
     is_worst = member.memory_bytes == most != least
-    share = bar([(member.memory_bytes or 0, ("■", "yellow" if is_worst else "cyan"))], most or 0, 7)
+    share = bar([(member.memory_bytes or 0, (METER, "yellow" if is_worst else "cyan"))], most or 0, 7)
     mark = (_SLOW_MARK, "yellow") if is_slow else " "
     return fit(
         row(name, mark, *share, f"{mib(member.memory_bytes):>6}", ("▲" if is_worst else "", "yellow")), _CELL_WIDTH

@@ -6,20 +6,20 @@ from statistics import median
 
 from tuiwatch.analysis.step_time import Clock, has_gpu_times, split
 from tuiwatch.model.job import DATA, OTHER, Job, StageTime, StepTime, Timing
+from tuiwatch.render import palette
 from tuiwatch.render.charts import AXIS_WIDTH, Plot, bar, with_axis
 from tuiwatch.render.table import Column, table
 from tuiwatch.render.text import BLANK, Row, Span, clean, crop, flow, labelled, row, row_width, rule, spread, wrap
 from tuiwatch.units import UNKNOWN, duration, plural, rate
 
-# Each stage is drawn like the memory that it makes. The glyphs stay distinct in ASCII.
+# Each stage is drawn like the memory that it makes.
 _MARKS = {
-    DATA: ("○", "red"),
-    "forward": ("█", "cyan"),
-    "backward": ("▒", "magenta"),
-    "optimizer": ("░", "yellow"),
-    OTHER: ("═", "dim"),
+    DATA: palette.KEPT,
+    "forward": palette.ACTIVATIONS,
+    "backward": palette.GRADIENTS,
+    "optimizer": palette.OPTIMIZER,
+    OTHER: palette.CACHE,
 }
-_OTHER_MARK = ("▓", "blue")
 _GPU_RUNS_BEHIND = "Timed on the CPU. To time the GPU, use tuiwatch run --timing."
 _TITLE = "A recent step"
 _NOTABLE_SHARE = 0.2
@@ -104,7 +104,7 @@ def _clocks(timing: Timing) -> list[Clock]:
 
 
 def _mark(stage: str) -> Span:
-    return _MARKS.get(stage, _OTHER_MARK)
+    return _MARKS.get(stage, palette.WEIGHTS)
 
 
 def _speed(job: Job, timing: Timing) -> Row:

@@ -1,45 +1,99 @@
 """This module lays out a host's first screen: its GPUs and processes, above the details of the selected one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from tuiwatch.analysis.findings import findings
+from tuiwatch.analysis.findings import Finding, findings
 from tuiwatch.analysis.history import History
 from tuiwatch.analysis.jobs import alone, distributed_jobs
 from tuiwatch.analysis.selection import user_totals
 from tuiwatch.commands.monitor.pages.view import View, is_tagged, selected_device
 from tuiwatch.model.frame import Frame, Process
 from tuiwatch.model.gpu import Gpu
+from tuiwatch.model.job import Allocator, Job
 from tuiwatch.render.layout import Page, Pane, list_width, place_words, still
 from tuiwatch.render.panes.findings import findings_foot
 from tuiwatch.render.panes.gpus import gpu_graph, gpu_heading, gpu_pane, gpu_table
 from tuiwatch.render.panes.hosts import WIDE_TITLE, driver_notice, load_facts, no_processes, notices
-from tuiwatch.render.panes.layers import layers_pane
+from tuiwatch.render.panes.layer_map import layer_strips
 from tuiwatch.render.panes.memory import allocator_pane, breakdown_pane, breakdown_rows, memory_pane
-from tuiwatch.render.panes.peaks import stages_corner
+from tuiwatch.render.panes.peaks import headline, stages_corner
 from tuiwatch.render.panes.processes import SORTS, hook_hint, hook_notes, process_facts, process_layout, users_line
 from tuiwatch.render.panes.ranks import jobs_table
 from tuiwatch.render.panes.step_time import cpu_only_note, step_graph, step_pane, step_strip
 from tuiwatch.render.table import Layout, cursor_row
-from tuiwatch.render.text import BESIDE_GAP, BLANK, Row, beside, restyle, row, row_width, rule, wrap
+from tuiwatch.render.text import BESIDE_GAP, BLANK, Row, beside, exactly, restyle, row, row_width, rule
 
-_TWO_COLUMNS_WIDTH = 70
-_FULL_WIDTH, _FULL_HEIGHT = 130, 14
+_TWO_COLUMNS_WIDTH, _SIDE_WIDTH = 70, 110
+"""From these widths on, a process with no hook and a hooked job have panes beside their graphs."""
 _LEAST_GRAPH_ROWS, _MOST_GRAPH_ROWS = 8, 16
-_LEAST_DETAILS_ROWS = 5
+_LEAST_DETAILS_ROWS, _ROOMY_ROWS = 5, 30
+_MOST_FINDINGS_MEASURED = 8
 
 
 def details_rows(
-    frame: Frame, history: History, view: View, chosen: Process | Gpu, width: int, height: int
+    frame: Frame, history: History, view: View, chosen: Process | Gpu, width: int, height: int, is_healthy: bool
 ) -> list[Row]:
     if isinstance(chosen, Gpu):
         rows = gpu_pane(chosen, width, details=False)
-        return rows + gpu_graph(chosen, history, width, min(height - len(rows), _MOST_GRAPH_ROWS))
-    if width < _TWO_COLUMNS_WIDTH:
-        return memory_pane(chosen, selected_device(chosen, view), history, width, min(height, _MOST_GRAPH_ROWS))
-    if chosen.job is None:
+        return rows + gpu_graph(chosen, history, width, height - len(rows))
+    if (job := chosen.job) is None:
+        if width < _TWO_COLUMNS_WIDTH:
+            return memory_pane(chosen, selected_device(chosen, view), history, width, min(height, _MOST_GRAPH_ROWS))
         return _unhooked_details(frame, chosen, history, view, width, height)
-    draw = _full_details if width >= _FULL_WIDTH and height >= _FULL_HEIGHT else _brief_details
-    return draw(frame, chosen, history, view, width, height)
+    device, gap = selected_device(chosen, view), [BLANK] * (height >= _ROOMY_ROWS)
+    if chosen.hook_error:
+        rows = hook_notes(chosen, width)
+    else:
+        rows = headline(job, device, width) if device and is_healthy else []
+        rows = [*gap, *rows, *gap] if rows else []
+        room = height - len(rows)
+        # The map comes first, and leaves room for a graph only if both can be read.
+        strips = layer_strips(job, width, room if room < 14 else max(6, room * 2 // 5))
+        rows += [*strips, *gap] if strips else []
+    if width < _SIDE_WIDTH or height - len(rows) < _LEAST_GRAPH_ROWS - 1:
+        return rows + _under_map(chosen, job, device, history, width, height - len(rows), is_empty=len(rows) < 4)
+    left, right = _halves(width)
+    room = height - len(rows)
+    own = room * 3 // 5 if device and room >= _MOST_GRAPH_ROWS + _LEAST_GRAPH_ROWS else room
+    graphs = memory_pane(chosen, device, history, left, own)
+    graphs += _gpu_corner(frame, device.gpu_index if device else None, history, left, room - len(graphs))
+    return rows + beside(graphs, left, _beside_graph(frame, chosen, job, device, right, room))
+
+
+def _under_map(
+    process: Process, job: Job, device: Allocator | None, history: History, width: int, height: int, *, is_empty: bool
+) -> list[Row]:
+    """Draw the graph if it has room to be read or nothing else is drawn, and the bars that still fit above it."""
+    has_graph = height >= (_LEAST_DETAILS_ROWS if is_empty else _LEAST_GRAPH_ROWS - 1)
+    room = height - (_LEAST_GRAPH_ROWS - 1) * has_graph
+    bars = [breakdown_rows(device, width, compact=True)] if device and device.reserved_bytes else []
+    bars += [] if process.hook_error else [step_strip(job, width), cpu_only_note(job, width)]
+    rows: list[Row] = []
+    for own in bars:
+        if len(rows) + len(own) > room:
+            break
+        rows += own
+    return rows + (memory_pane(process, device, history, width, height - len(rows)) if has_graph else [])
+
+
+def _beside_graph(
+    frame: Frame, process: Process, job: Job, device: Allocator | None, width: int, height: int
+) -> list[Row]:
+    """Stack the panes that fit whole, the most telling first."""
+    is_roomy, is_timed = height >= _MOST_GRAPH_ROWS + _LEAST_GRAPH_ROWS, not process.hook_error
+    panes: list[Callable[[], list[Row]]] = [
+        lambda: stages_corner(job, device.device if device else None, width, max(6, height // 3)),
+        lambda: breakdown_pane(device, width) if device and device.reserved_bytes else [],
+        lambda: (step_pane if is_roomy else step_strip)(job, width) if is_timed else [],
+        lambda: allocator_pane(process, width) if device else [],
+        lambda: [rule(f"PID {process.pid}", width), *process_facts(process, frame.time, width)],
+        lambda: step_graph(job.step_times, width) if is_timed else [],
+    ]
+    rows: list[Row] = []
+    for draw in panes:
+        if len(rows) < height - 1 and (own := draw()) and len(rows) + len(own) <= height:
+            rows += [*own, *[BLANK] * is_roomy]
+    return rows
 
 
 def _halves(width: int) -> tuple[int, int]:
@@ -61,55 +115,11 @@ def _unhooked_details(
     return rows + _gpu_corner(frame, next(iter(process.gpu_indices), None), history, width, height - len(rows))
 
 
-def _brief_details(frame: Frame, process: Process, history: History, view: View, width: int, height: int) -> list[Row]:
-    device, (left, right) = selected_device(process, view), _halves(width)
-    parts = breakdown_rows(device, width, compact=True) if device and device.reserved_bytes else []
-    parts = parts if height - len(parts) >= 5 else []
-    if (job := process.job) and not process.hook_error:
-        for rows, graph_rows in ((step_strip(job, width), 4), (cpu_only_note(job, width), _LEAST_GRAPH_ROWS)):
-            parts += rows if height - len(parts) - len(rows) >= graph_rows else []
-    height -= len(parts)
-    graph = memory_pane(process, device, history, left, min(height, _MOST_GRAPH_ROWS))
-    return parts + beside(graph, left, _layers(process, right, height))
-
-
-def _full_details(frame: Frame, process: Process, history: History, view: View, width: int, height: int) -> list[Row]:
-    device, (left, right), job = selected_device(process, view), _halves(width), process.job
-    gap = [BLANK] if height >= 28 else []
-    memory: list[Row] = []
-    for rows in (
-        breakdown_pane(device, left) if device and device.reserved_bytes else [],
-        allocator_pane(process, left) if process.devices else [],
-    ):
-        memory += [*rows, *gap] if rows and height - len(memory) - len(rows) >= _LEAST_GRAPH_ROWS else []
-    room = height - len(memory)
-    shared = room >= _MOST_GRAPH_ROWS + _LEAST_GRAPH_ROWS
-    memory += memory_pane(process, device, history, left, _MOST_GRAPH_ROWS if shared else room)
-    memory += _gpu_corner(frame, device.gpu_index if device else None, history, left, height - len(memory))
-
-    step = (step_pane if gap else step_strip)(job, right) if job and not process.hook_error else []
-    model = [*step, *gap] if step else []
-    model += [rule(f"PID {process.pid}", right), *process_facts(process, frame.time, right)[: height // 5], *gap]
-    stages = stages_corner(job, device.device if device else None, right, (height - len(model)) // 2) if job else []
-    model += [*stages, *gap] if stages else []
-    model += _layers(process, right, height - len(model))
-    if job and step and height - len(model) >= _LEAST_GRAPH_ROWS:
-        model += [*gap, *step_graph(job.step_times, right)]
-    return beside(memory, left, model)
-
-
 def _gpu_corner(frame: Frame, index: int | None, history: History, width: int, height: int) -> list[Row]:
     gpu = frame.gpu(index)
     if gpu is None or height < _LEAST_GRAPH_ROWS:
         return []
-    return [BLANK, gpu_heading(gpu, width), *gpu_graph(gpu, history, width, min(height - 2, _MOST_GRAPH_ROWS))]
-
-
-def _layers(process: Process, width: int, height: int) -> list[Row]:
-    if process.job and process.job.models and not process.hook_error:
-        return layers_pane(process.job.models, width, height)
-    why = hook_notes(process, width) if process.hook_error else wrap("No model is watched yet.", width, "dim")
-    return [rule("Layers", width), *why]
+    return [BLANK, gpu_heading(gpu, width), *gpu_graph(gpu, history, width, height - 2)]
 
 
 def overview(
@@ -126,8 +136,10 @@ def overview(
         if isinstance(chosen, Gpu):
             return {"gpus": _gpu_list(frame, history, chosen, width, height)}
         return {"processes": _process_list(frame, processes, chosen, view, width, height)}
-    foot = _foot(frame, chosen, view, width, height)
-    height -= len(foot)
+    found, pid = findings(frame), chosen.pid if isinstance(chosen, Process) else None
+    first = [] if "findings" in view.hidden else _first_findings(found, pid, width, height)
+    foot, is_healthy = _foot(frame, width, height), all(each.pid != pid for each in found)
+    height -= len(first) + len(foot)
     gpu_rows = 0 if "gpus" in view.hidden else 1 + sum(map(_lines_of, frame.gpus))
     gpu_rows = gpu_rows if frame.gpus else len(driver_notice(frame, width))
     process_rows = 2 + max(1, len(processes))
@@ -149,23 +161,27 @@ def overview(
         process_height, rest = process_height + rest, 0
     shown = chosen if has_details and rest >= _LEAST_DETAILS_ROWS else None
     gpus = _gpu_list(frame, history, chosen, width, gpu_height)
+    details = details_rows(frame, history, view, shown, width, rest, is_healthy) if shown else []
     return {
+        "findings": still(first),
         "gpus": gpus if frame.gpus else still(driver_notice(frame, width), gpu_height),
         "processes": _process_list(frame, processes, chosen, view, width, process_height),
-        "details": still(
-            users + (details_rows(frame, history, view, shown, width, rest) if shown else []), rest + len(users)
-        ),
-        "findings": still(foot),
+        "details": still([*users, *exactly(details, rest), *foot]),
     }
 
 
-def _foot(frame: Frame, chosen: Process | Gpu | None, view: View, width: int, height: int) -> list[Row]:
+def _first_findings(found: Sequence[Finding], pid: int | None, width: int, height: int) -> list[Row]:
+    """Draw the findings in a height that does not depend on the cursor, so that the lists beneath stay still."""
+    pids = {each.pid for each in found[:_MOST_FINDINGS_MEASURED]}
+    most = max((len(findings_foot(found, each, width, height)) for each in pids), default=0)
+    return exactly(findings_foot(found, pid, width, height), most)
+
+
+def _foot(frame: Frame, width: int, height: int) -> list[Row]:
     rows: list[Row] = []
     if height >= 16 and (jobs := distributed_jobs(alone(frame))):
         rows += [rule("Distributed jobs", width, row(("r opens the ranks", "dim")))]
         rows += jobs_table(jobs[: height // 10], width)
-    if "findings" not in view.hidden:
-        rows += findings_foot(findings(frame), chosen.pid if isinstance(chosen, Process) else None, width, height)
     return rows + (notices(frame, width, most=height // 8) if height >= 8 else [])
 
 

@@ -20,7 +20,7 @@ from tuiwatch.render.panes.processes import GPU_MEMORY, driver_cell
 from tuiwatch.render.table import Cell, Column, cursor_row, table
 from tuiwatch.render.text import BLANK, IN_MIB, Row, clean, crop, row, rule, wrap
 from tuiwatch.render.words import known, owner_words, short_command
-from tuiwatch.units import plural, ranges, short_size
+from tuiwatch.units import plural, ranges, short_ram_size
 
 Reading = ProcessTree | Environment | str | None
 """A `Reading` is what was read for the open page, or the reason why nothing was, or None while it is being read."""
@@ -112,7 +112,7 @@ def process_tree_page(frame: Frame, reading: Reading, pid: int | None, width: in
 
 def _rss(branch: Branch) -> str:
     """Return the branch's RSS. Forks share pages, so their sum is marked as an upper bound."""
-    return "≤" * (len(branch.members) > 1) + short_size(sum(each.rss_bytes or 0 for each in branch.members))
+    return "≤" * (len(branch.members) > 1) + short_ram_size(sum(each.rss_bytes or 0 for each in branch.members))
 
 
 def _guides(branch: Branch, most: int) -> str:

@@ -1,9 +1,11 @@
 """These screens ask a running job a question: `w` asks why it holds its memory, and `S` where its threads are."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from tuiwatch.analysis.jobs import DistributedJob
+from tuiwatch.analysis.peak import with_job_peaks
 from tuiwatch.commands.monitor.bars import State
 from tuiwatch.commands.monitor.keymap import CLUSTER_STACK_KEYS, STACK_KEYS, WHY, WHY_KEYS
 from tuiwatch.commands.monitor.screens.details import ProcessScreen
@@ -16,7 +18,7 @@ from tuiwatch.model.holders import ProcessStacks
 from tuiwatch.render.layout import Page
 from tuiwatch.render.panes.process_page import unhooked_page
 from tuiwatch.render.panes.stacks import RankStacks, stacks_page
-from tuiwatch.render.text import BLANK, Row, plain_text, row, rule, wrap
+from tuiwatch.render.text import BLANK, Row, clean, plain_text, row, rule, wrap
 from tuiwatch.wire.jobs import Reply
 
 _WHY_WIDTH, _WHY_LINES = 100, 30
@@ -75,6 +77,8 @@ class WhyScreen(AskingScreen, ProcessScreen):
 
     _cursor: LineKey | None = None
     _follows = True
+    _stage: str | None = None
+    """This stage is traced. With None, it is the next whole step."""
     _opened: frozenset[LineKey] = frozenset()
     _drawn: tuple[object, list[WhyBlock]] = (None, [])
 
@@ -88,7 +92,9 @@ class WhyScreen(AskingScreen, ProcessScreen):
     def _question(self) -> Question | Reply:
         state, process = self.state, self.subject(self.state.frame)
         if state.player and process and process.pid in state.player.answers:
-            return state.player.answers[process.pid]
+            reply = state.player.answers[process.pid]
+            why, job = reply.answer, process.job
+            return replace(reply, answer=with_job_peaks(why, job)) if why and job else reply
         if self.app.preferences.readonly:
             return Reply(refusal="a job is not traced under --readonly.")
         if state.player or state.actions.ask_why is None:
@@ -96,7 +102,8 @@ class WhyScreen(AskingScreen, ProcessScreen):
         if process and process.has_ended:
             return Reply(refusal="the job has ended. For the holders at an OOM, press p.")
         if process and (process.job or process.hook_error):
-            return partial(state.actions.ask_why, process.pid)
+            ask, chosen = state.actions.ask_why, [self._stage] if self._stage else []
+            return lambda take: ask(process.pid, take, *chosen)
         return self._reply  # There is no job to ask, so the page keeps what it has.
 
     def action_ask_again(self) -> None:
@@ -110,7 +117,28 @@ class WhyScreen(AskingScreen, ProcessScreen):
         text, style = (f"No answer: {reply.refusal}", "yellow") if reply.refusal else (reply.status or "", "dim")
         return [rule(f"Why, PID {process.pid}", width), BLANK, *wrap(text, width, style, (" ", ""))]
 
+    def _stages(self) -> list[str | None]:
+        """Return what can be traced: the next step, and then the stages, the highest first."""
+        process = self.subject(self.state.frame)
+        if not (process and process.job) or process.has_ended or self.state.player or self.app.preferences.readonly:
+            return []
+        stages = sorted(process.job.stages, key=lambda stage: -(stage.peak_allocated_bytes or 0))
+        return [None, *dict.fromkeys(stage.name for stage in stages)] if stages else []
+
+    def action_next_stage(self, by: int) -> None:
+        stages = self._stages()
+        self._stage = stages[((stages.index(self._stage) if self._stage in stages else 0) + by) % len(stages)]
+        self.action_ask_again()
+
     def body(self, width: int, height: int) -> Page:
+        if not (stages := self._stages()) or height < 4:
+            return self._answer(width, height)
+        names = [(f" {clean(each or 'next step')} ", "reverse" if each == self._stage else "") for each in stages]
+        choices = row((" tab", "bold cyan"), (" traces: ", "dim"), *names)
+        pane = self._answer(width, height - 1)["body"]
+        return {"body": pane._replace(height=height, heading=1, draw=lambda top: [choices, *pane.draw(top)])}
+
+    def _answer(self, width: int, height: int) -> Page:
         if (why := self._reply.answer) is None:
             return super().body(width, height)
         if self._drawn[0] != (shape := (id(why), self._opened, width, height)):
@@ -121,7 +149,8 @@ class WhyScreen(AskingScreen, ProcessScreen):
         return {"body": pane if self._follows else pane._replace(cursor=None)}
 
     def facts(self) -> set[str]:
-        return super().facts() | ({"answer"} if self._reply.answer else set())
+        holding = {"answer": self._reply.answer, "stages": self._stages()}
+        return super().facts() | {name for name, holds in holding.items() if holds}
 
     def snapshot(self) -> str:
         why = self._reply.answer

@@ -22,7 +22,7 @@ class OverviewScreen(HostScreen):
     KEYS = OVERVIEW_KEYS
     BINDINGS = bindings(KEYS)
     LISTS = ("gpus", "processes")
-    OTHER_PANES = ("details", "findings")
+    OTHER_PANES = ("details",)
     HOLDS_PAGES = True
 
     def subject(self, frame: Frame) -> Process | Gpu | None:
@@ -138,7 +138,7 @@ class ClusterHelpScreen(ClusterScreen):
 
 class HostsScreen(ClusterScreen):
     LISTS = ("hosts", "jobs")
-    OTHER_PANES = ("details", "findings")
+    OTHER_PANES = ("details",)
     HOLDS_PAGES = True
 
     def body(self, width: int, height: int) -> Page:
@@ -176,7 +176,7 @@ class HostsScreen(ClusterScreen):
 
 class RanksScreen(ClusterScreen):
     LISTS = ("ranks",)
-    OTHER_PANES = ("details", "findings")
+    OTHER_PANES = ("details",)
     HOLDS_PAGES = True
 
     def body(self, width: int, height: int) -> Page:

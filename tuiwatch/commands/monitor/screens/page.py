@@ -10,7 +10,7 @@ from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
 
-from tuiwatch.commands.monitor.bars import WAITING, State, footer, time_facts, with_bars
+from tuiwatch.commands.monitor.bars import WAITING, Place, State, tabs_and_footer, time_facts, with_bars
 from tuiwatch.commands.monitor.keymap import KeyGroup, Keymap, is_enabled
 from tuiwatch.commands.monitor.state import ClusterState
 from tuiwatch.commands.monitor.terminal import Piece
@@ -18,6 +18,7 @@ from tuiwatch.commands.monitor.widgets import ListView, PaneView
 from tuiwatch.commands.monitor.workarounds import TerminalLink
 from tuiwatch.render.layout import Page, document, still
 from tuiwatch.render.text import Row
+from tuiwatch.units import sizes_in_mib
 
 _NO_PANE = still([])
 _View = TypeVar("_View", bound=PaneView)
@@ -60,6 +61,10 @@ class PageApp(App[None]):
         """Run a click's action, in its turn among the keys. A double click on a row does what Enter does."""
 
     @abstractmethod
+    def place_of(self, screen: "PageScreen") -> Place:
+        """Return the names of the screen's tab and of its home's."""
+
+    @abstractmethod
     async def open_page(self, name: str, opener: "PageScreen") -> None:
         """Open the page of that name, or close it if `opener` is that page."""
 
@@ -95,7 +100,7 @@ class PageScreen(Screen[None], inherit_bindings=False):
         self._shape: object = None
 
     def compose(self) -> ComposeResult:
-        return self.panes("title", *self.LISTS, *self.OTHER_PANES, "time", "message", "footer")
+        return self.panes("title", "tabs", "findings", *self.LISTS, *self.OTHER_PANES, "time", "message", "footer")
 
     def panes(self, *names: str) -> list[PaneView]:
         self.views = {name: self.lists.get(name) or self._new_view(PaneView, name) for name in names}
@@ -117,12 +122,14 @@ class PageScreen(Screen[None], inherit_bindings=False):
         return earlier | time_facts(self.state)
 
     def page(self, width: int, height: int) -> Page:
-        keys = footer(self.KEYS, self.facts(), width, paused=self.state.paused)
-        return with_bars(self.state, self.body, keys, self.app.message if self.is_active else "", width, height)
+        facts, place = frozenset(self.facts()), self.app.place_of(self)
+        bars = tabs_and_footer(self.KEYS, facts, place, width, self.app.size.height, self.state.paused)
+        return with_bars(self.state, self.body, bars, self.app.message if self.is_active else "", width, height)
 
     def page_size(self) -> tuple[int, int]:
         return self.app.size
 
+    @sizes_in_mib()
     def draw(self, *, follow: bool = False, whole: bool = False) -> None:
         """Draw the page. `follow` brings the cursor back into sight, and `whole` repaints every cell."""
         width, height = self.page_size()
