@@ -9,7 +9,8 @@ from functools import cached_property, lru_cache
 from operator import attrgetter
 from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
-from tuiwatch.model.layers import Layer, Model, Tensor, bytes_by_device
+from tuiwatch.model.job import SAME_PEAK_RATIO, Job
+from tuiwatch.model.layers import Layer, MeasuredHigh, Model, Tensor, bytes_by_device
 from tuiwatch.units import MIB
 
 P = ParamSpec("P")
@@ -49,6 +50,33 @@ def cached_by_identity(most: int) -> Callable[[Callable[P, R]], Callable[P, R]]:
         return cast("Callable[P, R]", lambda first, *rest, **named: derive(_ByIdentity(first), *rest, **named))
 
     return decorate
+
+
+def highest_measured(models: Sequence[Model], device: str) -> tuple[int, MeasuredHigh] | None:
+    """Return the highest moment that was measured on a device, with the index of the model that was running."""
+    highs = ((index, high) for index, model in enumerate(models) for high in model.highs if high.device == device)
+    return max(highs, key=lambda each: (each[1].bytes, each[1].layer is not None), default=None)
+
+
+def is_the_peak(high: MeasuredHigh, peak_bytes: int) -> bool:
+    return high.bytes * SAME_PEAK_RATIO >= peak_bytes
+
+
+def place_words(high: MeasuredHigh) -> str:
+    """Say where the moment fell, as in `in layers.3` or `in the loss after lm_head`."""
+    if high.in_loss:
+        return f"in the loss after {high.layer}" if high.layer else "in the loss"
+    if high.layer is None:
+        return "in its step" if high.stage == "optimizer" else "at an unknown layer"
+    return f"{'after' if high.is_after_layer else 'in'} {high.layer}"
+
+
+def peak_place(job: Job, device: str) -> tuple[str, str] | None:
+    """Return the stage of a device's peak and the words for its layer, or None unless both were measured."""
+    found, allocator = highest_measured(job.models, device), job.device(device)
+    if not (found and allocator and is_the_peak(high := found[1], allocator.peak_allocated_bytes)):
+        return None
+    return (high.stage, place_words(high)) if high.layer or high.in_loss else None
 
 
 def runs(items: Iterable[T], follows: Callable[[T, T], bool]) -> list[list[T]]:

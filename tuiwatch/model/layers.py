@@ -56,10 +56,41 @@ class Layer:
 
 
 @dataclass(frozen=True, slots=True)
+class MeasuredHigh:
+    """A `MeasuredHigh` is one model's part in the moment at which a measured pass had most allocated on a device."""
+
+    device: str
+    stage: str
+    bytes: int = 0
+    step: int = 0
+    layer: str | None = None
+    """This layer was running, or was the last to have run. It is None if that is unknown, or is another model's."""
+    is_after_layer: bool = False
+    in_loss: bool = False
+    """The loss stands for all that runs between the last layer's return and backward, or the model's next call."""
+    added_bytes: Mapping[str, int] = field(default_factory=dict)
+    """This gives what each layer had added since the pass began, with any gradients that it had made."""
+    loss_bytes: int = 0
+    step_bytes: int = 0
+    """The optimizer's step had added this much."""
+    had_gradients: bool = False
+    """This is true if the gradients existed as the pass began."""
+    had_state: bool = True
+    """This is false if the optimizer had no state as the pass began."""
+    new_gradients: tuple[str, ...] = ()
+    """Backward had come through these layers."""
+
+    def is_same_moment(self, other: "MeasuredHigh") -> bool:
+        return (self.device, self.stage, self.bytes) == (other.device, other.stage, other.bytes)
+
+
+@dataclass(frozen=True, slots=True)
 class Model:
     name: str
     layers: tuple[Layer, ...] = ()
     note: str | None = None
+    highs: tuple[MeasuredHigh, ...] = ()
+    """Each device has at most two: that of a training step, and that of an evaluation pass."""
 
     @property
     def parameters(self) -> int:
