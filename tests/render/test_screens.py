@@ -65,13 +65,13 @@ def test_users_text_stays_text_and_columns_stay_aligned(given_text, shown):
 def test_unknown_readings_are_never_drawn_as_zero():
     blind = gpu(memory_total_bytes=None, memory_used_bytes=None, utilization_percent=None, power_w=None)
     shown = lines(frame([blind, gpu(1)], [process(used_bytes=None), process(101, index=1)]))
-    assert shown[2].split()[-4:] == ["33C", "N/A", "N/A", "N/A"]
+    assert shown[2].split()[-5:] == ["33C", "N/A", "N/A", "N/A", "ml"]
     assert shown[7].split()[:5] == ["100", "ml", "0", "C", "N/A"]
 
 
 def test_a_column_is_left_out_only_if_no_row_has_its_figure():
     alone = lines(frame([gpu(utilization_percent=None)], [process(used_bytes=None)]))
-    assert alone[1].split() == ["GPU", "Name", "Temp", "Power", "Memory", "MiB"]
+    assert alone[1].split() == ["GPU", "Name", "Temp", "Power", "Memory", "MiB", "Owners"]
     assert alone[4].split() == ["PID", "User", "GPU", "Type", "Age", "Command"]
     assert "Fan" in lines(frame([gpu(), gpu(1, fan_percent=0)]))[1]
 
@@ -90,7 +90,7 @@ def test_a_column_is_left_out_only_if_no_row_has_its_figure():
 def test_a_long_name_loses_whole_words_and_is_not_cut(name, short):
     sizes = {"memory_total_bytes": 200 * GIB, "memory_used_bytes": 100 * GIB, "power_limit_w": 1200.0}
     shown = lines(frame([gpu(name=name, fan_percent=30, pstate=0, **sizes)]))[2]
-    assert f" 0 {short} " in " ".join(shown.split()) and shown.endswith(" 102400/204800")
+    assert f" 0 {short} " in " ".join(shown.split()) and " 102400/204800 " in shown
 
 
 def test_a_process_that_only_draws_is_not_offered_the_hook():

@@ -65,7 +65,9 @@ class UnusedMemory:
         self._poller.close()
 
     def _with_idleness(self, frame: Frame) -> tuple[Process, ...]:
-        recorded = [self.recorded.pop() for _ in range(len(self.recorded))]
+        # A recorder's frame waits for the first sample in which the driver says who is at work.
+        is_known = any(use.sm_percent is not None for each in frame.processes for use in each.gpus)
+        recorded = [self.recorded.pop() for _ in range(len(self.recorded) * is_known)]
         recorded = [each for each in recorded if abs(frame.time - each.time) <= _LONGEST_GAP_S]
         quiet, accounted = {}, _accounted_for(frame)
         for process in frame.processes:

@@ -3,7 +3,8 @@
 import glob
 import os
 import re
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from tuiwatch.errors import UserError
@@ -12,8 +13,14 @@ from tuiwatch.recording.writer import SUFFIX, host_in_name, is_being_written
 from tuiwatch.system import procfs
 
 
-def latest_frames() -> Iterator[Frame]:
-    """Yield the last frame of each recorder of ours or root's. Another user's could make any job look idle."""
+def ask_recorders(take: Callable[[Frame], None]) -> None:
+    """Call `take` with each recorder's last frame, on another thread, since a read of a file or a process can hang."""
+    with suppress(RuntimeError):
+        threading.Thread(target=_read_recorders, args=[take], name="tuiwatch-recorders", daemon=True).start()
+
+
+def _read_recorders(take: Callable[[Frame], None]) -> None:
+    """Read only our own recorders and root's, since another user's could make any job look idle."""
     trusted = (0, os.getuid())
     for path in _open_recordings(trusted):
         from tuiwatch.recording.reader import Recording  # Most hosts have no recorder.
@@ -22,7 +29,7 @@ def latest_frames() -> Iterator[Frame]:
             if os.path.isfile(path) and os.stat(path).st_uid in trusted and is_being_written(path):
                 recording = Recording(path)
                 if frame := recording.frame_at(recording.end):
-                    yield frame
+                    take(frame)
 
 
 def _open_recordings(users: tuple[int, ...]) -> Iterator[str]:

@@ -14,7 +14,7 @@ from tuiwatch.units import UNKNOWN
 _Figure = TypeVar("_Figure")
 _PLAIN_ARGUMENT = re.compile(r"[^\s'\"]+")
 _PYTHON = re.compile(r"^python[\d.]*t?(?: -[BEIOPsSu]+)*(?: -m)? (?!-)")
-_PROGRAM_FOLDER = re.compile(r"(?<!\S)/\S*/(?:bin|site-packages)/")
+_PROGRAM_FOLDER = re.compile(r"(?:^python\S* |(?<!\S))/\S*/(?:bin|site-packages)/")
 _LONG_FOLDER = re.compile(r"(?<![^\s=])(?:/[^\s/]+){2,}(?=(?:/[^\s/]+){2})")
 # This matches Markdown's own marks, and what GitHub would turn into a mention, a formula, an emoji or a link.
 _MARKDOWN_MARKS = re.compile(r"[\\`*_\[\]<>|~#&@$!]|:(?=\S)|(?<=www)\.|^[-+=](?!\d)|(?<=\d)[.)](?= )")

@@ -45,7 +45,10 @@ def test_a_flat_graph_stays_small_and_a_wider_screen_never_shows_less_of_a_comma
     )
     hooked = replace(CROWD, processes=(replace(PROCESSES[0], job=job()), *PROCESSES[1:]))
     for shown in (CROWD, hooked):
-        rows = (re.search(r"▸.*?(python.*)", screen_text(shown, width=each, height=50))[1] for each in range(120, 200))
+        rows = (
+            re.search(r"▸.*?((python )?train.*)", screen_text(shown, width=each, height=50))[1]
+            for each in range(120, 200)
+        )
         lengths = [len(row) for row in rows]
         assert lengths == sorted(lengths)
 
@@ -72,7 +75,7 @@ def test_commands_scroll_sideways_to_their_end_and_back(crowd):
 def test_the_arrows_still_choose_the_device_of_a_job_that_has_two(monitor):
     two = job(devices=(allocator(), allocator(device="cuda:1", gpu_index=1)))
     screens = monitor(frame([gpu(0), gpu(1)], [process(job=two, command=COMMAND)]))
-    assert "Memory, cuda:1" in screens.press("right") and "python train" in screens.text
+    assert "Memory, cuda:1" in screens.press("right") and " train" in screens.text
     assert "Memory, cuda:1" in screens.press("shift+right") and "python train" not in screens.text
 
 

@@ -72,7 +72,7 @@ def test_a_gpus_details_say_who_is_on_it_with_their_share_of_it(monitor):
     monitor.show(frame(FRAME.gpus, [*PROCESSES, both]))
     text = monitor.press("tab", "down", "enter")
     assert "Processes on GPU 1" in text and "bob" not in text
-    assert next(line for line in text.splitlines() if "eve" in line).split()[:5] == ["4", "eve", "1", "C", "3072"]
+    assert next(line for line in text.splitlines() if "eve" in line)[1:].split()[:5] == ["4", "eve", "1", "C", "3072"]
 
 
 def test_an_environment_is_read_on_request_and_stays_text(monitor):

@@ -26,7 +26,20 @@ from tuiwatch.render.words import (
     short_command,
     telling_commands,
 )
-from tuiwatch.units import GIB, UNKNOWN, clock, duration, mib, plural, ranges, rate, short_size, size
+from tuiwatch.units import (
+    GIB,
+    UNKNOWN,
+    clock,
+    duration,
+    mib,
+    plural,
+    ram_size,
+    ranges,
+    rate,
+    short_ram_size,
+    short_size,
+    size,
+)
 
 GPU_MEMORY = "GPU mem"
 """Every table has this heading for nvidia-smi's figure."""
@@ -134,8 +147,9 @@ def _idle(process: Process, now: float, least_s: float = _IDLE_SHOWN_S) -> str |
 
 
 def _idle_cell(process: Process, now: float) -> Cell:
-    idle = _idle(process, now)
-    return (f"≥{idle}", "yellow" if process.idle_since else "") if idle else ("-", "dim")
+    if idle := _idle(process, now):
+        return f"≥{idle}", "yellow" if process.idle_since else ""
+    return None if process.gpus and sm_percent(process) is None else ("-", "dim")
 
 
 def idle_doubts(frame: Frame) -> list[str]:
@@ -143,7 +157,7 @@ def idle_doubts(frame: Frame) -> list[str]:
     doubts = []
     for process in frame.processes:
         if (process.used_bytes or 0) >= GIB and process.idle_since is None and "G" not in kinds(process):
-            holds = f"PID {process.pid} holds {size(process.used_bytes)}"
+            holds = f"PID {process.pid} ({known(process.user)}) holds {size(process.used_bytes)}"
             if idle := _idle(process, frame.time, 0):
                 doubts.append(f"{holds}, and has run nothing for at least {idle}.")
             elif not sm_percent(process) and process.job is None:
@@ -237,7 +251,7 @@ def process_layout(
         *(hooked if has_jobs else []),
         column("SM", lambda process: phrase("{}%", sm_percent(process)), 7, room=4),
         column("CPU", lambda process: phrase("{}%", process.cpu_percent), 8, room=4),
-        column("RSS", lambda process: phrase("{}", process.rss_bytes, short_size), 9, room=5),
+        column("RSS", lambda process: phrase("{}", process.rss_bytes, short_ram_size), 9, room=5),
         column("Age", lambda process: _age(process, now), 11, room=5),
         *(idle if any(_idle(process, now) for process in processes) else []),
         column("Directory", _folder, 10, left=True, least=12, most=28, keep_end=True),
@@ -254,7 +268,7 @@ def process_facts(process: Process, now: float, width: int) -> list[Row]:
         ("age", _age(process, now)),
         ("idle", phrase("for at least {}", _idle(process, now))),
         ("CPU", phrase("{}%", process.cpu_percent)),
-        ("RSS", phrase("{}", process.rss_bytes, size)),
+        ("RSS", phrase("{}", process.rss_bytes, ram_size)),
     )
     facts += _ram_facts(process.host_memory) if process.host_memory else []
     facts += [labelled("in", owner_words(process.owner, whole=True))] if process.owner else []
@@ -282,9 +296,9 @@ def process_facts(process: Process, now: float, width: int) -> list[Row]:
 def _ram_facts(memory: HostMemory) -> list[Row]:
     bound = "" if memory.exact else "at most "
     workers = f" with {plural(memory.workers, 'worker')}" if memory.workers else ""
-    facts = [labelled("RAM", f"{bound}{size(memory.bytes)}{workers}")]
+    facts = [labelled("RAM", f"{bound}{ram_size(memory.bytes)}{workers}")]
     if limit := memory.limit:
-        facts.append(labelled(f"{clean(limit.kind)} RAM", f"{size(limit.used_bytes)} of {size(limit.bytes)}"))
+        facts.append(labelled(f"{clean(limit.kind)} RAM", f"{ram_size(limit.used_bytes)} of {ram_size(limit.bytes)}"))
     return facts
 
 
@@ -357,7 +371,7 @@ def users_line(totals: Sequence[UserTotal], width: int) -> Row:
 
 
 def _total_rss(total: UserTotal) -> Cell:
-    return phrase("≤{}" if total.rss_bytes and not total.rss_exact else "{}", total.rss_bytes, short_size)
+    return phrase("≤{}" if total.rss_bytes and not total.rss_exact else "{}", total.rss_bytes, short_ram_size)
 
 
 def _bound(total: UserTotal) -> str:

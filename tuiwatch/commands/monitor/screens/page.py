@@ -11,7 +11,7 @@ from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
 
-from tuiwatch.commands.monitor.bars import WAITING, State, footer, time_facts, with_bars
+from tuiwatch.commands.monitor.bars import WAITING, Place, State, tabs_and_footer, time_facts, with_bars
 from tuiwatch.commands.monitor.keymap import KeyGroup, Keymap, is_enabled
 from tuiwatch.commands.monitor.state import ClusterState
 from tuiwatch.commands.monitor.terminal import Piece
@@ -20,6 +20,7 @@ from tuiwatch.commands.monitor.workarounds import TerminalLink
 from tuiwatch.render.layout import Page, document, still
 from tuiwatch.render.search import searched
 from tuiwatch.render.text import Row
+from tuiwatch.units import sizes_in_mib
 
 if TYPE_CHECKING:
     from tuiwatch.commands.monitor.inputs import FilterBar
@@ -66,6 +67,10 @@ class PageApp(App[None]):
         """Run a click's action, in its turn among the keys. A double click on a row does what Enter does."""
 
     @abstractmethod
+    def place_of(self, screen: "PageScreen") -> Place:
+        """Return the names of the screen's tab and of its home's."""
+
+    @abstractmethod
     async def open_page(self, name: str, opener: "PageScreen") -> None:
         """Open the page of that name, or close it if `opener` is that page."""
 
@@ -109,7 +114,7 @@ class PageScreen(Screen[None], inherit_bindings=False):
         """This is the one among them whose row has the cursor."""
 
     def compose(self) -> ComposeResult:
-        return self.panes("title", *self.LISTS, *self.OTHER_PANES, "time", "message", "footer")
+        return self.panes("title", "tabs", "findings", *self.LISTS, *self.OTHER_PANES, "time", "message", "footer")
 
     def panes(self, *names: str) -> list[PaneView]:
         self.views = {name: self.lists.get(name) or self._new_view(PaneView, name) for name in names}
@@ -136,10 +141,11 @@ class PageScreen(Screen[None], inherit_bindings=False):
         return {name for name, holds in holding.items() if holds} | time_facts(self.state)
 
     def page(self, width: int, height: int) -> Page:
-        keys = footer(self.KEYS, self.facts(), width, paused=self.state.paused)
+        facts, place = frozenset(self.facts()), self.app.place_of(self)
+        bars = tabs_and_footer(self.KEYS, facts, place, width, self.app.size.height, self.state.paused)
         body = self._matching_body if self.search and not self.FILTERS_PROCESSES else self.body
         message = self.app.message or (f"Filter: {self.search}" if self.search and not self._typing else "")
-        return with_bars(self.state, body, keys, message if self.is_active else "", width, height)
+        return with_bars(self.state, body, bars, message if self.is_active else "", width, height)
 
     def _matching_body(self, width: int, height: int, *, may_select: bool = True) -> Page:
         """Return the body with only the lines that match, and put the cursor on one of them if it has a cursor."""
@@ -160,6 +166,7 @@ class PageScreen(Screen[None], inherit_bindings=False):
         width, height = self.app.size
         return width, max(0, height - bool(self._typing))
 
+    @sizes_in_mib()
     def draw(self, *, follow: bool = False, whole: bool = False) -> None:
         """Draw the page. `follow` brings the cursor back into sight, and `whole` repaints every cell."""
         width, height = self.page_size()
