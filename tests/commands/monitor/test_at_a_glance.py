@@ -103,9 +103,8 @@ def test_idle_time_continues_from_a_recorder_only_for_the_same_unchanged_process
             unused.recorded.append(frame(processes=[earlier], time=NOW - age_s))
             return unused.annotate(frame(processes=[quiet]))
 
-    assert "≥2h00m" in screen_text(first(recorded)) and "at least 2h00m" in screen_text(
-        first(recorded), page="findings"
-    )
+    assert "≥2h00m" in screen_text(first(recorded))
+    assert "at least 2h00m" in screen_text(first(recorded), page="findings")
     for unknown in (first(recorded, 900), first(replace(recorded, started=NOW - 999)), first(quiet)):
         text = screen_text(unknown, page="findings")
         assert "Not known yet" in text and "Nothing looks wrong" not in text and unknown.processes[0].quiet_since == NOW

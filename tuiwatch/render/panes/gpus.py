@@ -103,7 +103,7 @@ def gpu_table(frame: Frame, gpus: Sequence[Gpu], history: History | None, width:
         Column("", draw=trend, least=8, most=24 if has_trend else 0, spare=5),
         Column("Memory", draw=memory, left=True, least=13, most=80 if has_memory else 0, spare=4),
         Column("MiB", lambda line: _memory_figure(line[1]), if_known=True),
-        Column("Owners", draw=owned, left=True, least=10, most=min(48, -(-owners_width // 8) * 8), spare=1),
+        Column("Owners", draw=owned, left=True, least=8, most=min(48, -(-owners_width // 8) * 8), spare=1),
     ]
     heading, *rows = table(columns, lines, width)
     drawn = iter(rows)
