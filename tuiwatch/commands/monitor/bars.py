@@ -72,7 +72,7 @@ def tabs_and_footer(
         styles = ("bold cyan", "") if action in working else ("dim", "dim")
         spans = row((f" {key}" * bool(key), styles[0]), (f" {name} ", styles[1]))
         # The brackets mark the open page where there is no reverse video, as in copied text.
-        drawn[name] = row((f"[{f'{key} {name}'.strip()}]", "bold reverse")) if name == place.page else spans
+        drawn[name] = row((f"[{name.center(row_width(spans) - 2)}]", "bold reverse")) if name == place.page else spans
     while len(drawn) > 1 and sum(map(row_width, drawn.values())) > width:
         del drawn[next(name for name in reversed(drawn) if name != place.page)]
     pane = _clickable([(spans, None if name == place.page else tabs[name][1]) for name, spans in drawn.items()])

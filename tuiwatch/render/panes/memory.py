@@ -250,7 +250,8 @@ def breakdown_rows(device: Allocator, width: int, *, compact: bool = False, larg
         return _bar_and_legend(amounts, width)
     title, unit = row(("─ ", "dim"), ("Breakdown ", "bold")), row(" ", *IN_MIB)
     stacked = (*title, *_bar(amounts, width - row_width(title + unit)), *unit)
-    return [stacked, *flow(_short_legend(amounts, width), width)]
+    legend = _short_legend(amounts, width)
+    return [stacked, *min(flow(legend, width), flow(legend, width, " "), key=len)]
 
 
 def breakdown_pane(device: Allocator, width: int) -> list[Row]:

@@ -1,6 +1,7 @@
 """This module lays out a host's first screen: its GPUs and processes, above the details of the selected one."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from tuiwatch.analysis.findings import Finding, findings
 from tuiwatch.analysis.history import History
@@ -26,6 +27,7 @@ from tuiwatch.render.text import BESIDE_GAP, BLANK, Row, beside, exactly, restyl
 _TWO_COLUMNS_WIDTH, _SIDE_WIDTH = 70, 110
 """From these widths on, a process with no hook and a hooked job have panes beside their graphs."""
 _LEAST_GRAPH_ROWS, _MOST_GRAPH_ROWS = 8, 16
+_LEAST_MAP_ROWS, _USUAL_MAP_ROWS, _LEAST_JOB_GRAPH_ROWS = 4, 6, 7
 _LEAST_DETAILS_ROWS, _ROOMY_ROWS = 5, 30
 _MOST_FINDINGS_MEASURED = 8
 
@@ -48,9 +50,11 @@ def details_rows(
         rows = [*gap, *rows, *gap] if rows else []
         room = height - len(rows)
         # The map comes first, and leaves room for a graph only if both can be read.
-        strips = layer_strips(job, width, room if room < 14 else max(6, room * 2 // 5))
+        spare = room - _LEAST_JOB_GRAPH_ROWS
+        own = max(min(spare, _USUAL_MAP_ROWS), room * 2 // 5) if spare >= _LEAST_MAP_ROWS else room
+        strips = layer_strips(job, width, own)
         rows += [*strips, *gap] if strips else []
-    if width < _SIDE_WIDTH or height - len(rows) < _LEAST_GRAPH_ROWS - 1:
+    if width < _SIDE_WIDTH or height - len(rows) < _LEAST_JOB_GRAPH_ROWS:
         return rows + _under_map(chosen, job, device, history, width, height - len(rows), is_empty=len(rows) < 4)
     left, right = _halves(width)
     room = height - len(rows)
@@ -64,8 +68,8 @@ def _under_map(
     process: Process, job: Job, device: Allocator | None, history: History, width: int, height: int, *, is_empty: bool
 ) -> list[Row]:
     """Draw the graph if it has room to be read or nothing else is drawn, and the bars that still fit above it."""
-    has_graph = height >= (_LEAST_DETAILS_ROWS if is_empty else _LEAST_GRAPH_ROWS - 1)
-    room = height - (_LEAST_GRAPH_ROWS - 1) * has_graph
+    has_graph = height >= (_LEAST_DETAILS_ROWS if is_empty else _LEAST_JOB_GRAPH_ROWS)
+    room = height - _LEAST_JOB_GRAPH_ROWS * has_graph
     bars = [breakdown_rows(device, width, compact=True)] if device and device.reserved_bytes else []
     bars += [] if process.hook_error else [step_strip(job, width), cpu_only_note(job, width)]
     rows: list[Row] = []
@@ -81,9 +85,10 @@ def _beside_graph(
 ) -> list[Row]:
     """Stack the panes that fit whole, the most telling first."""
     is_roomy, is_timed = height >= _MOST_GRAPH_ROWS + _LEAST_GRAPH_ROWS, not process.hook_error
+    parts = breakdown_pane if is_roomy else partial(breakdown_rows, compact=True)
     panes: list[Callable[[], list[Row]]] = [
         lambda: stages_corner(job, device.device if device else None, width, max(6, height // 3)),
-        lambda: breakdown_pane(device, width) if device and device.reserved_bytes else [],
+        lambda: parts(device, width) if device and device.reserved_bytes else [],
         lambda: (step_pane if is_roomy else step_strip)(job, width) if is_timed else [],
         lambda: allocator_pane(process, width) if device else [],
         lambda: [rule(f"PID {process.pid}", width), *process_facts(process, frame.time, width)],
