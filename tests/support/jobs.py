@@ -116,7 +116,7 @@ def viewer(comes_and_goes=None):
 
 @contextmanager
 def asking_why(seed=0):
-    """Asks every hook again and again, with and without a stage, and often hangs up early. Lists the last replies."""
+    """Asks every hook for layers and why, with and without a stage, and often hangs up early. Lists the replies."""
     done, replies, chance = threading.Event(), [], random.Random(seed)
 
     def ask(link):
@@ -133,8 +133,17 @@ def asking_why(seed=0):
                     return replies.append(reply)
         return None
 
+    def ask_for_layers(link):
+        link.settimeout(0.5)
+        link.sendall(request_line(None, "layers"))
+        with link.makefile("rb") as lines:
+            any(done.is_set() or reply_in(line) for line in lines if line.endswith(b"\n"))
+
     def follow():
         while not done.wait(0.01):
+            for link in filter(None, map(paths.connect, hook_sockets())):
+                with link, suppress(OSError):
+                    ask_for_layers(link)
             for link in filter(None, map(paths.connect, hook_sockets())):
                 with link, suppress(OSError):
                     ask(link)

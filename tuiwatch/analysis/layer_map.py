@@ -1,9 +1,9 @@
 """This module lays out what each device holds as blocks, in the model's order, at the highest moment measured."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from tuiwatch.analysis.layers import cached_by_identity, highest_measured
+from tuiwatch.analysis.layers import LayerNode, cached_by_identity, highest_measured
 from tuiwatch.model.layers import Layer, MeasuredHigh, Model
 
 OUTSIDE_MODELS = -1
@@ -38,6 +38,24 @@ class DeviceMap(NamedTuple):
 def device_maps(models: Sequence[Model]) -> list[DeviceMap]:
     devices = {device: None for model in models for device, held in model.devices.items() if held > 0}
     return [_device_map(models, device) for device in devices]
+
+
+@cached_by_identity(8)
+def blocks_inside(models: Sequence[Model], model: int, node: LayerNode, holds_layers: bool) -> tuple[Block, ...]:
+    """Return the blocks of a node's children. Activations are known for whole layers, and not for their parts."""
+    if holds_layers:
+        drawn: dict[BlockKey, list[tuple[int, ...]]] = {(model, child.path): [] for child in node.children}
+        for block in (block for each in device_maps(models) for block in each.blocks if block.key in drawn):
+            drawn[block.key].append(block.parts)
+        return tuple(Block(key, summed_parts(parts)) for key, parts in drawn.items() if parts)
+    return tuple(
+        Block((model, own.name), (own.bytes + own.buffer_bytes, own.gradient_bytes, own.optimizer_bytes, 0, 0))
+        for own in (child.figures for child in node.children)
+    )
+
+
+def summed_parts(parts: Iterable[tuple[int, ...]]) -> tuple[int, ...]:
+    return tuple(map(sum, zip(*parts, strict=True)))
 
 
 def layer_running(models: Sequence[Model], module: str | None) -> BlockKey | None:

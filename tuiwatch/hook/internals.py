@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from types import FrameType, FunctionType
 from typing import Any
 
-from tuiwatch.hook.models.modules import attributes
+from tuiwatch.hook.models.modules import attributes, members
 
 # torch keeps copies of Module.__call__ here, to tell an ordinary module from one with its own.
 _COPIES_OF_CALL = (
@@ -17,6 +17,7 @@ _COPIES_OF_CALL = (
     ("torch._dynamo.variables.nn_module", "unpatched_nn_module_call"),
     ("torch.fx._symbolic_trace", "_orig_module_call"),
 )
+_MOST_OUTPUTS = 4
 _NATIVE_FRAMES = ("TORCH_FR_CPP_STACK", "TORCH_NCCL_TRACE_CPP_STACK")
 
 
@@ -245,6 +246,24 @@ def unobserved(torch: Any) -> AbstractContextManager[object]:
     """Return a context that hides our reading of tensors from the job's function modes and tensor subclasses."""
     disable = getattr(torch._C, "DisableTorchFunction", nullcontext)
     return disable()
+
+
+def before_backward_of(torch: Any, value: Any, notice: Callable[[object], None]) -> Any:
+    """Have autograd call `notice` before it runs the node that made a tensor, or the first of several tensors.
+
+    Return the handle that removes it, or None if there is no such node.
+    """
+    with unobserved(torch), suppress(RuntimeError):
+        for each in (value, *members(value)[:_MOST_OUTPUTS]):
+            # Reading the node of a view whose base has since changed would make a new node.
+            is_plain = type(each) is torch.Tensor and not (each._is_view() and each._version)
+            if is_plain and (node := each.grad_fn) is not None:
+                return node.register_prehook(notice)
+    return None
+
+
+def compiles_autograd() -> bool:
+    return bool(attributes(sys.modules.get("torch._dynamo.compiled_autograd")).get("compiled_autograd_enabled"))
 
 
 def sparse_parts(tensor: Any) -> list[Any]:

@@ -34,14 +34,18 @@ def install(torch: Any, local: ThreadLocal, tell: Callable[..., object]) -> None
     graph_task, repeats = internals.graph_task_getter(torch), internals.never_compiled(torch, RepeatedSteps.repeats)
     wait_begins, wait_ends = (internals.never_compiled(torch, each) for each in (DataWaits.begin, DataWaits.end))
 
+    def reached(note: tuple[object, int], _gradients: object) -> None:
+        if not compiling():
+            tell(Detector.layer_reached, note)
+
     def wrap_call(original: Any) -> Any:
         is_dispatcher = internals.only_dispatches(original)
         depth = 0 if is_dispatcher else 1
 
         def measured(module: Any, args: Any, kwargs: Any, outermost: bool) -> Any:
-            tell(Detector.layer_called, module)
+            tell(Detector.layer_called, module, args, outermost, reached)
             output = original(module, *args, **kwargs)
-            tell(Detector.layer_returned, module, outermost)
+            tell(Detector.layer_returned, module, output, outermost, reached)
             return output
 
         @functools.wraps(original)
@@ -167,7 +171,7 @@ def install(torch: Any, local: ThreadLocal, tell: Callable[..., object]) -> None
     graph.reset = telling(Detector.graph_reset)(graph.reset)
     graph.replay = telling(Detector.graph_replayed)(graph.replay)
     internals.wrap_making_optimizers(torch, telling(Detector.optimizer_made))
-    for function in (before_step, after_step, stepped_in_graph):
+    for function in (before_step, after_step, stepped_in_graph, reached):
         internals.skip_frame(torch, function)
     internals.wrap_module_call(torch, wrap_call)
     internals.wrap_backward(torch, wrap_backward)

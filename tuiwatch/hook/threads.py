@@ -7,10 +7,10 @@ switch PyTorch's memory history. These are the rules for the state that they sha
 - A `JobThread`, with its `DataWaits` and `TaskStages`, belongs to its thread, and any thread may read it. Another job
   thread changes it only to credit or end what it left open: a stage, a timed step or a measurement of layers.
   Autograd's threads act for the thread that called backward.
-- `AllocatorPeaks`, `Stages`, `EventLog`, `Budgets`, `GpuClock` and the pool sizes in `Graphs` are guarded by
-  `AllocatorPeaks.lock`, which any thread may take. `AllocatorPeaks.gpus` and `Stages.open` are replaced whole, so they
-  can be read without it. `RepeatedSteps` does without the lock until `Shortcut.invalidate()` is called. Only the job's
-  threads reset a peak, record a CUDA event, or wait for the allocator's mutex.
+- `AllocatorPeaks`, `Stages`, `EventLog`, `Budgets`, `GpuClock`, `LayerActivations` and the pool sizes in `Graphs` are
+  guarded by `AllocatorPeaks.lock`, which any thread may take. `AllocatorPeaks.gpus` and `Stages.open` are replaced
+  whole, so they can be read without it. `RepeatedSteps` does without the lock until `Shortcut.invalidate()` is called.
+  Only the job's threads reset a peak, record a CUDA event, or wait for the allocator's mutex.
 - `Detector`, `StepCounter`, `StepTimer` and `KeptMemory` are fed by the job's threads, which rely on the GIL. Any
   thread may read them through `State.job()`, which updates only its caches and the check for a stall.
 - `TensorCounter` runs one count at a time, under its own lock. The publisher counts only while the job rests, and never

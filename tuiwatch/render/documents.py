@@ -252,6 +252,10 @@ def model_document(model: Model) -> Document:
         **fields(model, "name parameters trainable_parameters bytes devices note"),
         "buffer_bytes": sum(layer.buffer_bytes for layer in model.layers),
         "layers": [fields(layer, names) for layer in model.layers if layer.devices],
+        "highs": [
+            fields(high, "device stage step bytes layer is_after_layer in_loss loss_bytes added_bytes")
+            for high in model.highs
+        ],
     }
 
 

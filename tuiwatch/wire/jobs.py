@@ -4,7 +4,8 @@ The hook writes `{"version": 1, "job": {...}}`: first the whole job, and then th
 
 A viewer may send one request, `{"version": 1, "ask": "why", "stage": NAME or null}`. The replies come between the job's
 lines, as `{"version": 1, "why": {...}}`. The last has `trace` and `snapshot_bytes`, and that many bytes of PyTorch's
-pickled snapshot follow it. With `"ask": "stacks"`, the one reply has `stacks`.
+pickled snapshot follow it. With `"ask": "stacks"`, the one reply has `stacks`. With `"ask": "layers"`, the one reply is
+empty, and the measurement comes later as a part of the job.
 """
 
 import os
@@ -20,7 +21,7 @@ from tuiwatch.wire.codec import MESSAGE_LIMIT_BYTES, LineBuffer, WireError, deco
 from tuiwatch.wire.last_moments import with_last_moments
 
 VERSION = 1
-ASKS = ("why", "stacks")
+ASKS = ("why", "stacks", "layers")
 LONGEST_REQUEST_BYTES = 1024
 LONGEST_STAGE = 60
 

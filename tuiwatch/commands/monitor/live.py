@@ -224,7 +224,7 @@ def _asking_actions(*where: Any) -> dict[str, Any]:
 
         return getattr(Asker(*where), what)(*arguments)
 
-    return {"ask_why": partial(ask, "why"), "ask_stacks": partial(ask, "stacks")}
+    return {"ask_why": partial(ask, "why"), "ask_stacks": partial(ask, "stacks"), "ask_layers": partial(ask, "layers")}
 
 
 def save_snapshot(text: str) -> str:

@@ -87,6 +87,7 @@ class Actions(NamedTuple):
     ask_why: Callable[[int, Callable[[Reply], None]], Cancel] | None = None
     show_process: Callable[[int | None], None] = lambda _: None
     ask_stacks: Callable[[Sequence[int], Callable[[Reply], None]], Cancel] | None = None
+    ask_layers: Callable[[int, Callable[[Reply], None]], Cancel] | None = None
 
 
 class Selected(NamedTuple):

@@ -22,7 +22,7 @@ from tuiwatch.render.documents import (
     timing_document,
 )
 from tuiwatch.render.panes.findings import findings_pane
-from tuiwatch.render.panes.layers import layer_map
+from tuiwatch.render.panes.layers import layers_page
 from tuiwatch.render.panes.memory import allocator_pane, breakdown_pane, memory_pane, peak_pane
 from tuiwatch.render.panes.peaks import MOST_EVENTS, MOST_OOMS, events_pane, post_mortem, post_mortems, stages_pane
 from tuiwatch.render.panes.processes import GPU_MEMORY, batch_estimate, budgets, hook_notes, job_facts
@@ -247,7 +247,7 @@ def _in_full(rank: Rank, width: int) -> list[Row]:
                 rows += [BLANK, *memory_pane(frame.processes[0], device, history, width, _GRAPH_HEIGHT)]
     rows += [BLANK, *step] if (step := step_page(job, width)) else []
     rows += events_pane(job, width, MOST_EVENTS)
-    return [*rows, BLANK, *layer_map(job.models, width)] if job.models else rows
+    return [*rows, BLANK, *layers_page(job, width)] if job.models else rows
 
 
 def report_document(summary: Summary) -> Document:

@@ -1,4 +1,4 @@
-"""This module asks a hooked job why it needs its memory, or where its threads are.
+"""This module asks a hooked job why it needs its memory, where its threads are, or to measure its layers.
 
 The functions ask a job on this machine. An `Asker` runs `tuiwatch why` or `stacks`, here or over ssh, so that their
 heavy work and their waits stay out of the monitor.
@@ -102,6 +102,15 @@ def stacks_of_job(pid: int) -> tuple[tuple[ThreadStack, ...], str]:
     return (), "its hook does not answer"
 
 
+def request_layers(pid: int) -> None:
+    """Ask a job to measure its layers. The result comes to every viewer, as a part of the job."""
+    try:
+        with closing(_connected(pid)) as link:
+            next(link.ask(request_line(None, "layers"), _STACKS_SILENCE_S))
+    except (OSError, WireError):
+        raise UserError(f"the hook of PID {pid} does not answer. It may be stopped, or older.", FAILED) from None
+
+
 def _connected(pid: int) -> HookConnection:
     if link := connect_to(pid):
         return link
@@ -162,6 +171,9 @@ class Asker(NamedTuple):
     def why(self, pid: int, on_reply: Callable[[Reply], None], stage: str | None = None) -> Cancel:
         # The stage is in hex, since a remote login shell may be csh, for which not everything can be quoted.
         return self._run(["why", str(pid), f"--stream={(stage or '').encode(errors='replace').hex()}"], on_reply)
+
+    def layers(self, pid: int, on_reply: Callable[[Reply], None]) -> Cancel:
+        return self._run(["why", str(pid), "--stream=", "--measure-layers"], on_reply)
 
     def stacks(self, pids: Sequence[int], on_reply: Callable[[Reply], None]) -> Cancel:
         return self._run(["stacks", "--stream", *map(str, pids)], on_reply)

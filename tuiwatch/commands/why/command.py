@@ -13,7 +13,7 @@ from tuiwatch.cli.console import say
 from tuiwatch.cli.options import add_output, parse_count
 from tuiwatch.cli.output import emit, json_text, needs_ascii
 from tuiwatch.cli.selection import add_hosts, names_hosts, one_host
-from tuiwatch.commands.why.asking import only_hooked_pid, why_of_job
+from tuiwatch.commands.why.asking import only_hooked_pid, request_layers, why_of_job
 from tuiwatch.commands.why.output import USUAL_LINES, why_document, why_text
 from tuiwatch.commands.why.snapshot_file import why_of_file
 from tuiwatch.errors import FAILED, UserError
@@ -39,13 +39,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help=f"lines and variables to list (default: {USUAL_LINES}; in JSON, all)",
     )
     add("--stream", type=lambda text: bytes.fromhex(text).decode(), help=argparse.SUPPRESS)
+    add("--measure-layers", action="store_true", help=argparse.SUPPRESS)
     add_output(parser)
     add_hosts(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.stream is not None:
-        return _stream(_pid(arguments.source), arguments.stream or None)
+        return _stream(_pid(arguments.source), arguments.stream or None, arguments.measure_layers)
     why = _answer(arguments)
     if arguments.json:
         emit(json_text(why_document(why, arguments.top)), arguments.output)
@@ -93,7 +94,7 @@ def _from_host(arguments: argparse.Namespace, pid: int, tell: Callable[[str], No
     return reply.answer
 
 
-def _stream(pid: int, stage: str | None) -> int:
+def _stream(pid: int, stage: str | None, measures_layers: bool) -> int:
     """Write replies for a monitor, or a `why` on another host. When that closes our input, the trace ends."""
 
     def leave_with_the_viewer() -> None:
@@ -103,7 +104,11 @@ def _stream(pid: int, stage: str | None) -> int:
 
     threading.Thread(target=leave_with_the_viewer, daemon=True).start()
     try:
-        last = Reply(answer=why_of_job(pid, stage, lambda status: write_all(1, reply_line(Reply(status)))))
+        if measures_layers:
+            request_layers(pid)
+            last = Reply()
+        else:
+            last = Reply(answer=why_of_job(pid, stage, lambda status: write_all(1, reply_line(Reply(status)))))
     except UserError as error:
         last = Reply(refusal=str(error))
     write_all(1, reply_line(last))

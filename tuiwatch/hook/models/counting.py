@@ -25,7 +25,7 @@ from tuiwatch.hook.models.modules import OutlineEntry, joined
 from tuiwatch.hook.models.registry import ModelRegistry
 from tuiwatch.hook.models.tensors import Tensors, TensorUnreadable
 from tuiwatch.hook.thread_state import JobThread
-from tuiwatch.model.layers import Model
+from tuiwatch.model.layers import MeasuredHigh, Model
 
 _SHARE_OF_TIME = 0.002
 _BURST_S = 0.5
@@ -157,11 +157,21 @@ class TensorCounter:
             if (is_worth_it or self.is_affordable()) and self.count(CountContext(thread, optimizer=optimizer)) and left:
                 self._steps_to_count[id(optimizer)] = left - 1
 
-    def measured(self, model_key: int, activations: dict[str, tuple[int, int | None]], note: str | None) -> None:
+    def measured(
+        self,
+        model_key: int,
+        activations: dict[str, tuple[int, int | None]],
+        highs: tuple[MeasuredHigh, ...],
+        note: str | None,
+    ) -> None:
         last_count = self._last_counts.setdefault(model_key, LastCount())
         if activations or not last_count.activations:
             last_count.activations, last_count.note = activations, note
-        self.needs_count = True
+        last_count.highs, self.needs_count = highs, True
+
+    def allow_a_count(self) -> None:
+        """Let the next count happen whatever it costs, since someone is waiting for it."""
+        self._allowance_s = max(self._allowance_s, 0.0)
 
     def counted_bytes(self, device: str) -> CountedBytes:
         """Return the last count of a device. Gradients that a running backward makes are left out until it returns."""

@@ -11,7 +11,7 @@ from tuiwatch.hook import internals
 from tuiwatch.hook.models import modules
 from tuiwatch.hook.models.modules import OutlineEntry, joined, layers_of, outline
 from tuiwatch.hook.models.tensors import Piece, Tensors, accelerate_offload, moved_scales
-from tuiwatch.model.layers import Layer, Model, Tensor
+from tuiwatch.model.layers import Layer, MeasuredHigh, Model, Tensor
 from tuiwatch.units import MIB
 
 
@@ -107,6 +107,7 @@ class LastCount:
 
     gradients: Gradients = field(default_factory=Gradients)
     activations: Mapping[str, tuple[int, int | None]] = field(default_factory=dict)
+    highs: tuple[MeasuredHigh, ...] = ()
     note: str | None = None
     variable: str | None = None
 
@@ -144,7 +145,7 @@ def map_model(tree: OutlineEntry, totals: ByteTotals, last_count: LastCount) -> 
     if any(device.startswith("cuda") for layer in layers for device in layer.devices):
         # A scale or a temperature may stay on the CPU at no cost.
         layers = [replace(layer, offloaded=True) if layer.devices.get("cpu", 0) >= MIB else layer for layer in layers]
-    return Model(tree.kind, tuple(layers), last_count.note)
+    return Model(tree.kind, tuple(layers), last_count.note, last_count.highs)
 
 
 class _Mapper:

@@ -23,7 +23,7 @@ from tuiwatch.hook.models.tensors import Inputs
 from tuiwatch.hook.thread_state import JobThread, TaskStages, ThreadLocal
 from tuiwatch.hook.tracking.cuda_graphs import Graphs
 from tuiwatch.hook.tracking.kept_memory import KeptMemory, LeakCheck
-from tuiwatch.hook.tracking.layer_activations import LayerActivations
+from tuiwatch.hook.tracking.layer_activations import LayerActivations, Reached
 from tuiwatch.hook.tracking.repeated_steps import RepeatedSteps
 from tuiwatch.hook.tracking.stages import BACKWARD_IS_LATE_S, GENERATE, Stages
 from tuiwatch.hook.tracking.step_timer import StepTimer
@@ -163,7 +163,7 @@ class Detector:
         self.local, self.grad_enabled, self._graph_task = local, grad_enabled, graph_task
         self.stages, self._progress, self.counter = stages, progress, counter
         self._called_models = CalledModels(counter)
-        self.layer_activations = LayerActivations(stages, counter)
+        self.layer_activations = LayerActivations(stages, counter, progress)
         self.eval_check = EvalWithGradCheck()
         self.kept_memory, self.graphs = KeptMemory(stages.allocator, counter.counted_bytes), graphs
         self.timer = StepTimer(stages)
@@ -254,17 +254,20 @@ class Detector:
     def module_returned(self) -> None:
         self.eval_check.call_returned(self.stages.look())
 
-    def layer_called(self, module: Any) -> None:
-        self.layer_activations.called(id(modules.unwrapped(module)), modules.is_compiled(module))
+    def layer_called(self, module: Any, args: Any, outermost: bool, reached: Reached) -> None:
+        self.layer_activations.called(module, args, outermost, reached)
 
-    def layer_returned(self, module: Any, outermost: bool) -> None:
-        self.layer_activations.returned(id(modules.unwrapped(module)), outermost)
+    def layer_returned(self, module: Any, output: Any, outermost: bool, reached: Reached) -> None:
+        self.layer_activations.returned(module, output, outermost, reached)
+
+    def layer_reached(self, note: tuple[object, int]) -> None:
+        self.layer_activations.reached(note)
 
     def backward_begins(self) -> TaskStages:
         thread = self.local.thread
         task = thread.running = thread_state.current(thread)
         if thread.measures_layers:
-            self.layer_activations.finish(task)
+            self.layer_activations.backward_begins(task)
         self._progress.active()
         if self.notes_backward_calls:
             self.last_backward_call = call_stack.stack()
@@ -288,6 +291,8 @@ class Detector:
         return task
 
     def backward_ends(self, task: TaskStages) -> None:
+        if task.thread.measures_layers:
+            self.layer_activations.stage_begins(task)
         if task.thread.in_call:
             after = task.before_backward
         else:
@@ -311,6 +316,8 @@ class Detector:
         if self.eval_check.pending:
             self.eval_check.confirm()
         task.stepping = True
+        if thread.measures_layers:
+            self.layer_activations.stage_begins(task, "optimizer")
         if is_stage and task.detected != "optimizer":
             self.stages.switch(task, "optimizer")
 
@@ -319,6 +326,8 @@ class Detector:
         task = self.local.thread.running
         if task is None or not task.stepping or task.thread.in_backward:
             return
+        if task.thread.measures_layers:
+            self.layer_activations.finish(task)
         task.stepping, task.first = False, None
         self.stages.switch(task, None)
         made_at = self.counter.registry.made_optimizers.added_at(id(optimizer)) or 0.0
@@ -440,6 +449,8 @@ class Detector:
         if notify := self.on_first_pass:
             self.on_first_pass = None
             notify()
+        if task.thread.measures_layers:
+            self.layer_activations.finish(task)
         if self.eval_check.pending:
             self.eval_check.confirm_if_back_in_training()
         self.counter.pass_begins(task.thread, stepped=self._progress.step > 0)
@@ -451,15 +462,15 @@ class Detector:
         task.repeated = None
         self.kept_memory.follow_peak()
         self.kept_memory.call_begins(task.batch_bytes, at_rest=True, trains=trains)
-        self.layer_activations.begin(task, "forward" if with_grad else "eval")
+        self.layer_activations.begin(task, "forward" if trains or assists else "eval")
         is_checked = with_grad and not trains and self.eval_check.begin(module, called, spans)
         return Call.REPORT_RETURN if is_checked else Call.PLAIN
 
     def _called_again(self, task: TaskStages, module: Any, called: CalledModel) -> Call:
         self.stages.allocator.shortcut.invalidate()
         task.calls += 1
-        self.layer_activations.finish(task)
         self.stages.resume(task)
+        self.layer_activations.called_again(task)
         in_forward = task.detected == "forward"
         self.kept_memory.call_begins(task.batch_bytes, at_rest=not (in_forward and task.with_grad))
         spans = []

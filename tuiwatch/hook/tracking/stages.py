@@ -103,6 +103,7 @@ class Stages:
         """These tasks are in a stage. The last is the latest to have moved."""
         self.overlaps = 0
         self.on_switch: Callable[[TaskStages], object] | None = None
+        self.on_peaks: Callable[[list[PeakSpan]], None] | None = None
 
     @property
     def current(self) -> str | None:
@@ -328,6 +329,8 @@ class Stages:
         return called.described(max(called.last, earlier, key=elements))
 
     def _note_peaks(self, spans: list[PeakSpan], now: float) -> None:
+        if self.on_peaks:
+            self.on_peaks(spans)
         recent = self._recent[-1]
         for index, least, _, allocated in spans:
             if index < MOST_GPUS:

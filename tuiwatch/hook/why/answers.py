@@ -1,4 +1,4 @@
-"""This module answers viewers' requests for stacks and for traces, and finds the lines that an OOM lists."""
+"""This module answers viewers' requests for stacks, layers and traces, and finds the lines that an OOM lists."""
 
 import os
 from contextlib import suppress
@@ -33,6 +33,9 @@ class Answers:
             main, *others = thread_stacks(sources := Sources(self._state.started)) or [ThreadStack("", ())]
             workers = (ThreadStack(each.title, each.frames) for each in workers_at_work(sources))
             return reply_line(Reply(stacks=(ProcessStacks(os.getpid(), (main, *workers, *others)),)))
+        if request.ask == "layers":
+            self._state.detector.layer_activations.request()
+            return reply_line(Reply())
         if self._is_closed or (self._tracing and not self._tracing.is_over):
             return reply_line(Reply(refusal="it is already being traced for another viewer", is_busy=True))
         idle_level = "state" if self._keeps_lines else None

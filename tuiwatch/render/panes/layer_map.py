@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from tuiwatch.analysis.layer_map import Block, BlockKey, DeviceMap, device_maps, layer_running
+from tuiwatch.analysis.layer_map import Block, BlockKey, DeviceMap, device_maps, layer_running, summed_parts
 from tuiwatch.analysis.layers import cached_by_identity, is_the_peak, numbered_after, place_words, range_name, runs
 from tuiwatch.model.job import Job
 from tuiwatch.model.layers import Model
@@ -17,7 +17,6 @@ _PART_NAMES = ("weights", "gradients", "optimizer", "activations", "other tensor
 # A narrower layer could not show its parts, so it is drawn as one block with the rest of its range.
 _LEAST_CELLS = 3
 _WIDEST_LABEL = 10
-PRESS_L = "Press l to measure them."
 
 
 class Zoom(NamedTuple):
@@ -98,7 +97,7 @@ class _Strip:
         line = _Line(self._width)
         line.draw(0, palette.EMPTY[0] * self._width, palette.EMPTY[1])
         for run, cells in self._groups:
-            sums = [sum(each) for each in zip(*(block.parts for block in run), strict=True)]
+            sums = summed_parts(block.parts for block in run)
             parts = list(zip(sums, _PARTS, strict=True))
             # A bar gives its first part a cell however small it is, so those under half a cell are left out.
             parts = [part for part in parts if 2 * part[0] * len(cells) >= sum(sums)] or [max(parts)]
@@ -136,13 +135,13 @@ class _Strip:
         for _, cells in self._groups:
             line.draw(cells.start, "└" + "─" * (len(cells) - 1), "dim")
         if chosen := [key for key in self._cells if key in self._cursor]:
-            cells, name = self._span(chosen), crop(_short(range_name([name for _, name in chosen])), self._width)
+            cells, name = self._span(chosen), crop(short_name(range_name([name for _, name in chosen])), self._width)
             name = name.center(len(cells))
             line.write(min(cells.start, self._width - len(name)), name, "reverse")
         before = ""
         for run, cells in self._groups:
             names = [block.key[1] for block in run]
-            name, room = _short(range_name(names)), len(cells) - 1
+            name, room = short_name(range_name(names)), len(cells) - 1
             held = f"{name} {mib(sum(block.bytes for block in run))}"
             forms = [form for form in (held, name) if len(form) <= room]
             if name[-1:].isdecimal() and len(run) == 1 and not forms:
@@ -158,7 +157,7 @@ def layer_strips(
     job: Job,
     width: int,
     height: int,
-    hint: str = PRESS_L,
+    hint: str = "Press l to measure them.",
     cursor: frozenset[BlockKey] = frozenset(),
     zoom: Zoom | None = None,
 ) -> list[Row]:
@@ -216,7 +215,9 @@ def _drawn(
         total_bytes = sum(block.bytes for block in zoom.blocks)
         inside = _Strip(zoom.blocks, total_bytes, room, zoom.cursor)
         own_marks = [mark for each in marks for mark in each]
-        ranked += [(5, framed(row((crop(f"Inside {clean(zoom.name)}", room), "dim"))))]
+        has_activations = any(block.parts[3] for block in zoom.blocks)
+        words = f"Inside {clean(zoom.name)}" + ("" if has_activations else ", without activations")
+        ranked += [(5, framed(row((crop(words, room), "dim"))))]
         ranked += [(1, framed(inside.bar(own_marks), "zoom", total_bytes)), (1, framed(inside.names()))]
     ranked += [(4, row((crop(note, width), "dim")))] if (note := _note(maps[main], facts[main], hint)) else []
     used = {part for each in maps for block in each.blocks for part, held in enumerate(block.parts) if held}
@@ -243,7 +244,7 @@ def _marks(models: Sequence[Model], shown: DeviceMap, facts: _Facts) -> list[_Ma
     marks = []
     if facts.has_oom:
         at = layer_running(models, facts.oom_module)
-        labels = (f"OOM in {_short(at[1])}", "OOM") if at else ("OOM at an unknown layer", "OOM")
+        labels = (f"OOM in {short_name(at[1])}", "OOM") if at else ("× OOM at an unknown layer", "× OOM")
         marks.append(_Mark(palette.OOM, at, labels))
     if high := shown.high:
         stage, place = clean(high.stage), clean(place_words(high))
@@ -267,7 +268,7 @@ def _note(shown: DeviceMap, facts: _Facts, hint: str) -> str:
     return f"This is {share}, {size(facts.peak_bytes)}{stage}, which was not measured."
 
 
-def _short(name: str) -> str:
+def short_name(name: str) -> str:
     """Shorten `model.layers.0-9` to `layers.0-9`, and `model.norm` to `norm`."""
     parts = clean(name).split(".")
     return ".".join(parts[-2:] if parts[-1][:1].isdecimal() else parts[-1:])

@@ -1,16 +1,17 @@
-"""This module draws the layer map: its table, its totals, and a strip of where each device's layers lie."""
+"""This module draws the table of a model's layers, its totals, and the layers that each device holds."""
 
 from collections.abc import Callable, Iterable, Sequence
-from itertools import groupby
 
-from tuiwatch.analysis.layers import LayerNode, TreeLine, cached_by_identity, folded_names, forest, runs
+from tuiwatch.analysis.layers import LayerNode, TreeLine, cached_by_identity, folded_names, forest
+from tuiwatch.model.job import Job
 from tuiwatch.model.layers import Layer, Model
 from tuiwatch.render.charts import bar
+from tuiwatch.render.palette import METER, WEIGHTS
+from tuiwatch.render.panes.layer_map import layer_strips, short_name
 from tuiwatch.render.table import Cell, Column, Layout, table
 from tuiwatch.render.text import BLANK, IN_MIB, Row, cells, clean, row, row_width, rule, wrap
 from tuiwatch.units import count, exact_count, exact_mib, mib, plural, shape_text, size
 
-_DEVICE_STYLES = ("cyan", "green", "magenta", "blue")
 SHORT_DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float64": "fp64"}
 _BESIDE_WEIGHTS: tuple[tuple[str, Callable[[Layer], int | None], int], ...] = (
     ("Grads", lambda layer: layer.gradient_bytes or None, 4),
@@ -19,11 +20,7 @@ _BESIDE_WEIGHTS: tuple[tuple[str, Callable[[Layer], int | None], int], ...] = (
     ("Transient", lambda layer: layer.transient_bytes, 2),
 )
 _MOST_FOOTNOTES = 6
-
-
-def device_style(device: str) -> str:
-    number = device.partition(":")[2]
-    return _DEVICE_STYLES[int(number[-2:]) % len(_DEVICE_STYLES)] if number.isdecimal() else "yellow"
+_MOST_MAP_ROWS = 200
 
 
 def split_text(layer: Layer) -> str:
@@ -52,7 +49,7 @@ def _devices_text(devices: Iterable[str]) -> str:
 def _device(node: LayerNode) -> Cell:
     tensors = [node.tensor] if node.tensor else (node.members[0] if node.members else node).tensors[:1]
     devices = list(node.figures.devices) or [tensor.device for tensor in tensors]
-    return _devices_text(devices) or "-", device_style(devices[0] if devices else "")
+    return _devices_text(devices) or "-"
 
 
 def _trainable(layer: Layer) -> Cell:
@@ -76,8 +73,9 @@ def _remark(node: LayerNode, largest: int, room: int) -> Row:
     elif len(layer.devices) > 1:
         words, style = [split_text(layer), "split"], "dim"
     else:
-        glyph = "■", device_style(next(iter(layer.devices), ""))
-        return shape or bar([(layer.bytes, glyph)], largest, room, (" ", ""))
+        # A bar would give the smallest layer a whole cell.
+        shown_bytes = layer.bytes if 2 * layer.bytes * room >= largest else 0
+        return shape or bar([(shown_bytes, (METER, WEIGHTS[1]))], largest, room, (" ", ""))
     forms = [row(*shape, " ", (each, style)) for each in words if shape] + [row((each, style)) for each in words]
     return next((form for form in forms if row_width(form) <= room), forms[-1])
 
@@ -144,46 +142,33 @@ def layer_layout(nodes: Sequence[LayerNode], width: int, in_tree: bool = False, 
     return Layout(columns, tops, width)
 
 
-def device_strips(model: Model, width: int) -> list[Row]:
+def _device_rows(model: Model, width: int) -> list[Row]:
     totals = model.devices
     layers = [layer for layer in model.layers if layer.devices]
-    most = max(12, width * 2 // 5)
+    most = max(12, width * 3 // 5)
 
     def held(device: str) -> str:
         names = [layer.name for layer in layers if device in layer.devices]
-        ranges = [clean(_short_name(name)) for name in folded_names(names)]
+        ranges = [short_name(name) for name in folded_names(names)]
         forms = (", ".join(ranges), f"{ranges[0]} … {ranges[-1]}, {len(names)} in all")
         return next((form for form in forms if cells(form) <= most), plural(len(names), "layer"))
 
-    def strip(device: str, room: int) -> Row:
-        holds = [device in layer.devices for layer in layers]
-        filled = [holds[(2 * cell + 1) * len(holds) // (2 * room)] for cell in range(room)]
-        # A run of layers that is narrower than a cell still gets one.
-        for run in runs(
-            [place for place, held in enumerate(holds) if held and room], lambda one, other: other == one + 1
-        ):
-            filled[(run[0] + run[-1] + 1) * room // (2 * len(holds))] = True
-        marks = {True: ("■", device_style(device)), False: ("·", "dim")}
-        return tuple((marks[on][0] * len(list(run)), marks[on][1]) for on, run in groupby(filled))
-
     columns: list[Column[str]] = [
-        Column("Device", lambda device: (clean(device), device_style(device)), left=True),
+        Column("Device", clean, left=True),
         Column("Holds", held, left=True, most=most),
         Column("MiB", lambda device: exact_mib(totals[device])),
-        Column("First layer to last", draw=strip, left=True, least=8, most=84, spare=1),
     ]
     return table(columns, list(totals), width)
-
-
-def _short_name(name: str) -> str:
-    """Shorten `model.layers.0-9` to `layers.0-9`, and `model.norm` to `norm`."""
-    parts = name.split(".")
-    return ".".join(parts[-2:] if parts[-1][:1].isdecimal() else parts[-1:])
 
 
 def layer_map(models: Sequence[Model], width: int) -> list[Row]:
     """Draw each model's layers, its total, and what each device holds."""
     return list(_cached_map(tuple(models), width))
+
+
+def layers_page(job: Job, width: int) -> list[Row]:
+    """Draw a job's map above its tables."""
+    return [*layer_strips(job, width, _MOST_MAP_ROWS, "The monitor's l measures them."), *layer_map(job.models, width)]
 
 
 def layers_pane(models: Sequence[Model], width: int, height: int) -> list[Row]:
@@ -202,7 +187,7 @@ def model_foot(model: Model, nodes: Sequence[LayerNode], width: int) -> list[Row
     """Draw what stands below a model's layers: its total, its notes, and its devices."""
     rows = [_total(model, width), *_footnotes(nodes, width)]
     rows += wrap(model.note, width, "yellow") if model.note else []
-    return rows + ([BLANK, *device_strips(model, width)] if len(model.devices) > 1 else [])
+    return rows + ([BLANK, *_device_rows(model, width)] if len(model.devices) > 1 else [])
 
 
 @cached_by_identity(16)

@@ -6,7 +6,7 @@ from tuiwatch.analysis.findings import Finding
 from tuiwatch.analysis.history import History
 from tuiwatch.model.frame import Frame, Process
 from tuiwatch.render.panes.findings import findings_pane
-from tuiwatch.render.panes.layers import layer_map
+from tuiwatch.render.panes.layers import layers_page
 from tuiwatch.render.panes.memory import allocator_pane, breakdown_pane, memory_pane, peak_pane
 from tuiwatch.render.panes.processes import batch_estimate, budgets, hook_hint, hook_notes, process_facts
 from tuiwatch.render.panes.step_time import step_page
@@ -26,13 +26,13 @@ def process_page(
         return rows + ([BLANK, *hook_hint(width)] if graph_height else [])
     if job is None or not job.devices:
         rows += memory_pane(process, None, history, width, graph_height) if graph_height else []
-        return rows + ([*step_page(job, width), *layer_map(job.models, width)] if job else [BLANK, *hook_hint(width)])
+        return rows + ([*step_page(job, width), *layers_page(job, width)] if job else [BLANK, *hook_hint(width)])
     rows += [*allocator_pane(process, width), *budgets(job, width), *batch_estimate(job, width)]
     for device in job.devices if graph_height else ():
         if device.peak_reserved_bytes:
             rows += [*breakdown_pane(device, width), *peak_pane(device, width)]
             rows += memory_pane(process, device, history, width, graph_height)
-    return rows + step_page(job, width) + layer_map(job.models, width)
+    return rows + step_page(job, width) + layers_page(job, width)
 
 
 def unhooked_page(process: Process, width: int) -> list[Row]:

@@ -1,19 +1,25 @@
-"""This module shows the layer map as a tree with a cursor and a filter. Only the rows in sight are formatted."""
+"""This module shows the layer map above a tree with a cursor and a filter. Only the rows in sight are formatted."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from tuiwatch.analysis.layer_map import BlockKey, blocks_inside
 from tuiwatch.analysis.layers import LayerNode, TreeLine, cached_by_identity, forest, lines, place_of, revealing
 from tuiwatch.commands.monitor.pages.view import TreeView
+from tuiwatch.model.job import Job
 from tuiwatch.model.layers import Model
 from tuiwatch.render.layout import Page, Pane, still
+from tuiwatch.render.palette import METER
+from tuiwatch.render.panes.layer_map import Zoom, layer_strips
 from tuiwatch.render.panes.layers import dtype_text, layer_layout, model_foot, model_title, split_text
 from tuiwatch.render.table import Layout
 from tuiwatch.render.text import BLANK, Row, cells, clean, crop_start, fit, restyle, row, rule
 from tuiwatch.units import exact_count, exact_mib, shape_text, size
 
 _HEAD_ROWS = 2
+_LEAST_TREE_ROWS = 8
+_LEAST_MAP_ROWS = 4
 
 
 class _Section(NamedTuple):
@@ -28,9 +34,9 @@ def tree_lines(models: Sequence[Model], tree: TreeView) -> list[list[TreeLine]]:
     return lines(forest(models, tree.search), tree.opened, tree.by_size)
 
 
-def tree_page(models: Sequence[Model], tree: TreeView, width: int, height: int) -> Page:
-    """Lay out the tree. A click selects a line by its number in `shown_lines`."""
-    whole_width, width = width, width - 1
+def tree_page(job: Job, tree: TreeView, width: int, height: int, hint: str = "") -> Page:
+    """Lay out the map and the tree. A click selects a line by its number in `shown_lines`."""
+    models, whole_width, width = job.models, width, width - 1
     groups = tree_lines(models, tree)
     deep = tuple(any(line.is_open for line in group) for group in groups)
     items: list[tuple[_Section, Row | TreeLine]] = []
@@ -41,6 +47,11 @@ def tree_page(models: Sequence[Model], tree: TreeView, width: int, height: int) 
     shown = [line for group in groups for line in group]
     number = place_of(tree.cursor, shown)
     cursor = shown[number] if shown else None
+    map_height = min(height - _LEAST_TREE_ROWS, max(height * 3 // 5, height - len(items) - 1))
+    strips = layer_strips(
+        job, width, map_height * (map_height >= _LEAST_MAP_ROWS), hint, *_chosen(models, shown, number)
+    )
+    height -= len(strips)
     room = max(0, height - 1)
     numbers = [place for place, (_, item) in enumerate(items) if isinstance(item, TreeLine)]
 
@@ -58,13 +69,30 @@ def tree_page(models: Sequence[Model], tree: TreeView, width: int, height: int) 
     def click(_: int, line: int) -> str | None:
         return f"select({numbers.index(line)})" if line in numbers else None
 
-    # The cursor never rests on a total or a strip, so they come into sight with the line above them.
+    # The cursor never rests on a total or a note, so they come into sight with the line above them.
     at, end = [*numbers, len(items)][number : number + 2] if cursor else (0, 0)
     lines = range(at - min(_HEAD_ROWS, max(0, room - 1)), end)
     return {
+        "map": still(strips),
         "body": Pane(room, draw, len(items), 0, lines, click),
         "details": still([_description(cursor.node, whole_width)] if cursor else [], height - room),
     }
+
+
+def _chosen(models: Sequence[Model], shown: Sequence[TreeLine], number: int) -> tuple[frozenset[BlockKey], Zoom | None]:
+    """Return the layers under the cursor, and the inside of the row that it has opened or is in."""
+    if not shown:
+        return frozenset(), None
+    line = shown[number]
+    path = [each for each in shown[: number + 1] if each.key == line.key[: len(each.key)]]
+    model, top = int(line.key[0]), path[0].node
+    layers = (path[1].node,) if top.members and line.depth else top.members or (top,)
+    cursor = frozenset((model, each.path) for each in layers)
+    if not (opened := next((each.node for each in reversed(path) if each.is_open), None)):
+        return cursor, None
+    own = frozenset([(model, line.node.figures.name)] if line.node is not opened else ())
+    name = opened.figures.name if opened.members else opened.path
+    return cursor, Zoom(name, blocks_inside(models, model, opened, bool(top.members) and opened is top), own)
 
 
 @cached_by_identity(8)
@@ -94,7 +122,7 @@ def _item_row(section: _Section, item: Row | TreeLine, has_cursor: bool, width: 
         return item
     spans = section.layout.row(item)
     # Reverse video would turn a bar inside out, so it ends where the last column begins.
-    text = next((place for place, (words, _) in enumerate(spans) if words.startswith("■")), len(spans))
+    text = next((place for place, (words, _) in enumerate(spans) if words.startswith(METER)), len(spans))
     if not has_cursor:
         return row(" ", *spans)
     return fit((*restyle(row("▸", *spans[:text]), "reverse"), *spans[text:]), width)

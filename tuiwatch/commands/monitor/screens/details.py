@@ -3,6 +3,8 @@
 from dataclasses import replace
 from functools import partial
 
+from textual.app import ComposeResult
+
 from tuiwatch.analysis.findings import findings
 from tuiwatch.analysis.history import History
 from tuiwatch.analysis.selection import on_gpus
@@ -12,6 +14,7 @@ from tuiwatch.commands.monitor.pages.layer_tree import moved_in_tree, shown_line
 from tuiwatch.commands.monitor.pages.processes import environment_page, process_tree_page
 from tuiwatch.commands.monitor.screens.host import HostScreen
 from tuiwatch.commands.monitor.screens.page import bindings
+from tuiwatch.commands.monitor.state import Cancel
 from tuiwatch.model.frame import Frame, Process
 from tuiwatch.model.gpu import Gpu
 from tuiwatch.model.layers import Model
@@ -21,6 +24,7 @@ from tuiwatch.render.panes.peaks import peaks_page
 from tuiwatch.render.panes.process_page import process_page, unhooked_page
 from tuiwatch.render.panes.processes import process_layout
 from tuiwatch.render.text import BLANK, IN_MIB, Row, row, rule
+from tuiwatch.wire.jobs import Reply
 
 _LEAST_GRAPH_ROWS, _MOST_GRAPH_ROWS = 5, 20
 _NOT_LIVE = "only a live monitor of this machine can read it"
@@ -129,6 +133,36 @@ class LayersScreen(ProcessScreen):
     OTHER_PANES = ("details",)
     HELP_FIRST = LAYERS
 
+    _stop_asking: Cancel | None = None
+    _hint = ""
+    """This follows the map's words that activations are not measured."""
+
+    def compose(self) -> ComposeResult:
+        super().compose()
+        names = list(self.views)
+        names.insert(names.index("body"), "map")
+        return self.panes(*names)
+
+    def on_mount(self) -> None:
+        state, process = self.state, self.subject(self.state.frame)
+        if state.player or not (process and process.job and state.actions.ask_layers) or process.has_ended:
+            return
+        if self.app.preferences.readonly:
+            self._hint = "--readonly measures nothing."
+            return
+        wake = self.app.wake
+
+        def take(reply: Reply) -> None:
+            self._hint = f"No answer: {reply.refusal}" if reply.refusal else "Waiting for a pass to measure…"
+            wake()
+
+        self._hint = "Asking the job…"
+        self._stop_asking = state.actions.ask_layers(process.pid, take)
+
+    def on_unmount(self) -> None:
+        if self._stop_asking:
+            self._stop_asking()
+
     @property
     def models(self) -> tuple[Model, ...]:
         process = self.subject(self.state.frame)
@@ -140,8 +174,10 @@ class LayersScreen(ProcessScreen):
         return [rule("Layers", width), row(("No model is watched yet.", "dim"))]
 
     def body(self, width: int, height: int) -> Page:
-        models = self.models
-        return tree_page(models, self.state.view.tree, width, height) if models else super().body(width, height)
+        process = self.subject(self.state.frame)
+        if process and process.job and process.job.models:
+            return tree_page(process.job, self.state.view.tree, width, height, self._hint)
+        return super().body(width, height)
 
     def facts(self) -> set[str]:
         facts = super().facts()
