@@ -138,10 +138,10 @@ _SEARCH = KeyGroup(GENERAL.title, (_FILTER_KEY,))
 MATCHES = KeyGroup(
     FILTER.title,
     (
-        Key("escape", "search('')", "clear the page's filter", "unfilter", needs="search"),
-        Key("up k", "next_match(-1)", "the previous match", needs="matches"),
-        Key("down j", "next_match(1)", "the next match", needs="matches"),
         *FILTER.keys,
+        Key("escape", "search('')", "clear a page's filter that was kept", "unfilter", needs="search"),
+        Key("up k", "next_match(-1)", "the previous match of a kept filter", needs="matches"),
+        Key("down j", "next_match(1)", "the next match of a kept filter", needs="matches"),
     ),
 )
 CLEARING = KeyGroup(
@@ -305,7 +305,7 @@ _IN_HELP = (
     JOBS,
     SIGNAL,
     CLUSTER,
-    FILTER,
+    MATCHES,
 )
 
 
