@@ -33,7 +33,7 @@ def missing(shown, output):
     """Times, PIDs and the lengths of rules and bars vary; `...` stands for anything."""
 
     def steady(text):
-        return " ".join(re.sub(r"PID \d+|[\d.]+m?s\b|[─■]+", " ", text).split())
+        return " ".join(re.sub(r"PID \d+|[\d.]+m?s\b|[─■▇·]+", " ", text).split())
 
     rest, absent = steady(output), []
     for part in filter(None, (steady(part) for line in shown for part in line.split("..."))):

@@ -20,6 +20,7 @@ from tuiwatch.render.panes.memory import breakdown_rows
 from tuiwatch.render.panes.peaks import verdicts
 from tuiwatch.render.snapshot import snapshot_text
 from tuiwatch.render.text import plain_text
+from tuiwatch.units import sizes_in_mib
 
 STAGES = stages(backward=GIB, eval=3 * GIB)
 
@@ -45,7 +46,7 @@ def test_the_verdict_claims_only_what_the_figures_show(rows, sentence):
 def test_the_peaks_page_and_the_snapshot_tell_the_answer_then_stages_ooms_and_events():
     rows = (*STAGES, Stage("forward", "cuda:0", 512 * MIB, 900 * MIB), Stage("load", "cpu", count=1))
     hooked = process(job=job(stages=rows, events=(oom("neighbour"), Event("mark", NOW, text="saved\x1b"))))
-    parts = ("eval sets", "≥512", " 900", "train.py:42, in main", "logits =", "(vllm) 20.00", "Advice", "saved\\e")
+    parts = ("eval sets", "≥512", " 900", "train.py:42, in main", "logits =", "(vllm) 20", "Advice", "saved\\e")
     for text in (shown(hooked, height=40, page="peaks", pid=100), snapshot_text(frame(processes=[hooked]))):
         places = [text.index(part, text.index("Peaks by stage")) for part in parts]
         assert places == sorted(places)
@@ -72,13 +73,13 @@ def test_a_jobs_details_estimate_the_batch_that_would_fit():
 def test_the_stacked_bar_has_a_glyph_for_each_part_in_ascii_too():
     counted = dict.fromkeys(["parameter_bytes", "buffer_bytes", "gradient_bytes", "optimizer_bytes"], 300 * MIB)
     for ascii_only in (False, True):
-        assert len(set(plain_text(breakdown_rows(allocator(**counted), 80)[:1], 80, ascii_only).strip())) == 7
+        assert len(set(plain_text(breakdown_rows(allocator(**counted), 80)[:1], 80, ascii_only).strip())) == 6
 
 
 def test_the_overview_has_the_breakdown_and_when_wide_the_stages():
     hooked = process(job=job(stages=STAGES))
-    assert "cache 1.0G" in shown(hooked)
-    assert all(part in shown(hooked, width=160, height=50) for part in ("cache 1.00 GiB", "Peaks by stage"))
+    assert "cache 1024" in shown(hooked)
+    assert all(part in shown(hooked, width=160, height=50) for part in ("cache 1024 MiB", "Peaks by stage"))
 
 
 def test_the_foot_leads_with_the_selected_jobs_finding_and_f_opens_them_all():
@@ -91,14 +92,16 @@ def test_the_foot_leads_with_the_selected_jobs_finding_and_f_opens_them_all():
 
 def test_at_80_columns_a_findings_message_and_its_cure_are_whole():
     both = process(1, job=job(events=(oom(),))), process(2, job=job(devices=(allocator(growth=Growth(MIB, 14)),)))
-    for found in findings(frame(processes=both)):
+    with sizes_in_mib():
+        all_found = findings(frame(processes=both))
+    for found in all_found:
         words = " ".join(shown(*both, pid=found.pid).replace("1 more: press f", "").split())
         assert found.message in words and found.advice.partition(". ")[0] in words
 
 
 def test_a_legend_lists_no_empty_part_and_never_starts_as_a_heading_does():
     text = shown(process(job=job(devices=(allocator(parameter_bytes=GIB),))), width=160, height=50)
-    assert "parameters 1.00 GiB" in text and not re.search("(buffers|gradients|optimizer) 0", text)
+    assert "weights 1024 MiB" in text and not re.search("(buffers|gradients|optimizer) 0", text)
     assert [line[:8] for line in text.splitlines() if "utilisation" in line] == ["      ─ "]
 
 
@@ -117,8 +120,8 @@ def test_the_graph_marks_ooms_and_marks_and_stands_as_high_as_the_recent_peak():
 )
 def test_an_ended_job_says_so_sorts_last_and_holds_no_cache(ending, word):
     now = frame([gpu(memory_used_bytes=GIB)], [process(1, gpus=(), job=job(ending=ending)), process(2)])
-    lines = screen_text(now).splitlines()
-    assert "═" not in lines[2] and word in lines[6]
+    lines = screen_text(now, hidden=frozenset(["findings"])).splitlines()
+    assert not {"═", "▬"} & set(lines[3]) and word in lines[7]
     assert len(History(now, replace(now, time=NOW + 9)).memory(now.processes[0], "cuda:0", 9)) == 1
 
 

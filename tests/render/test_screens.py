@@ -57,7 +57,7 @@ def test_any_frame_gives_a_plain_snapshot_within_its_width(any_frame, width):
 )
 def test_users_text_stays_text_and_columns_stay_aligned(given_text, shown):
     odd = process(1, user=given_text, command=("run", given_text))
-    table = list(lines(frame(processes=[odd, process(2, command=("run", "x"))]))[5:7])
+    table = list(lines(frame(processes=[odd, process(2, command=("run", "x"))]))[6:8])
     assert table[0].endswith(f"run {shown}")
     assert len({cell_len(line[: line.index(" run ")]) for line in table}) == 1
 
@@ -65,15 +65,15 @@ def test_users_text_stays_text_and_columns_stay_aligned(given_text, shown):
 def test_unknown_readings_are_never_drawn_as_zero():
     blind = gpu(memory_total_bytes=None, memory_used_bytes=None, utilization_percent=None, power_w=None)
     shown = lines(frame([blind, gpu(1)], [process(used_bytes=None), process(101, index=1)]))
-    assert shown[2].split()[-4:] == ["33C", "N/A", "N/A", "N/A"]
-    assert shown[7].split()[:5] == ["100", "ml", "0", "C", "N/A"]
+    assert shown[3].split()[-4:] == ["33C", "N/A", "N/A", "N/A"]
+    assert shown[8].split()[:5] == ["100", "ml", "0", "C", "N/A"]
 
 
 def test_a_column_is_left_out_only_if_no_row_has_its_figure():
     alone = lines(frame([gpu(utilization_percent=None)], [process(used_bytes=None)]))
-    assert alone[1].split() == ["GPU", "Name", "Temp", "Power", "Memory", "MiB"]
-    assert alone[4].split() == ["PID", "User", "GPU", "Type", "Age", "Command"]
-    assert "Fan" in lines(frame([gpu(), gpu(1, fan_percent=0)]))[1]
+    assert alone[2].split() == ["GPU", "Name", "Temp", "Power", "Memory", "MiB"]
+    assert alone[5].split() == ["PID", "User", "GPU", "Type", "Age", "Command"]
+    assert "Fan" in lines(frame([gpu(), gpu(1, fan_percent=0)]))[2]
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_a_column_is_left_out_only_if_no_row_has_its_figure():
 )
 def test_a_long_name_loses_whole_words_and_is_not_cut(name, short):
     sizes = {"memory_total_bytes": 200 * GIB, "memory_used_bytes": 100 * GIB, "power_limit_w": 1200.0}
-    shown = lines(frame([gpu(name=name, fan_percent=30, pstate=0, **sizes)]))[2]
+    shown = lines(frame([gpu(name=name, fan_percent=30, pstate=0, **sizes)]))[3]
     assert f" 0 {short} " in " ".join(shown.split()) and shown.endswith(" 102400/204800")
 
 
@@ -112,22 +112,24 @@ def test_columns_hold_with_large_power_limits_and_lists_scroll():
 
 
 def test_a_lost_gpu_says_so_in_its_row():
-    shown = lines(frame([gpu(0), gpu(1, state="lost", error="It has fallen off the bus.")]))
-    assert shown[3].split(maxsplit=2) == ["1", "A800-SXM4-80GB", "LOST It has fallen off the bus."]
+    shown = lines(
+        frame([gpu(0), gpu(1, state="lost", error="It has fallen off the bus.")]), hidden=frozenset(["findings"])
+    )
+    assert shown[4].split(maxsplit=2) == ["1", "A800-SXM4-80GB", "LOST It has fallen off the bus."]
 
 
 def test_the_graph_labels_each_new_peak_and_draws_the_cap_with_its_headroom():
     peaks = (
-        Event("peak", NOW - 50, 1, "forward", "cuda:0", GIB),
+        Event("peak", NOW - 50, 9, "forward", "cuda:0", GIB),
         Event("peak", NOW - 5, 2000, "eval", "cuda:0", 3 * GIB),
     )
     trail = tuple(Reading(NOW - back, "cuda:0", GIB // 2, GIB) for back in range(60, 0, -1))
     hooked = process(job=job(events=peaks, trail=trail, devices=(allocator(cap_bytes=4 * GIB),)))
     text = "\n".join(lines(frame(processes=[hooked]), page="process", pid=100))
-    assert "▼ forward 1.0G, step 1" in text and "eval 3.0G, step 2000 ▼" in text
-    assert "cap 4.00 GiB" in text and "1.00 GiB headroom" in text
+    assert "▼ forward 1024 MiB, step 9" in text and "eval 3072 MiB, step 2000 ▼" in text
+    assert "cap 4096 MiB" in text and "1024 MiB headroom" in text
     later = [frame(processes=[replace(hooked, job=replace(hooked.job, trail=()))], time=NOW + 99)]
-    assert "◀ eval 3.0G, step 2000" in "\n".join(lines(*later))
+    assert "◀ eval 3072 MiB, step 2000" in "\n".join(lines(*later))
 
 
 def test_a_peak_names_its_stage_wherever_it_stands_in_a_narrow_graph():
@@ -135,7 +137,7 @@ def test_a_peak_names_its_stage_wherever_it_stands_in_a_narrow_graph():
     for back in range(1, 40):
         peak = Event("peak", NOW - back, 200_000, "eval", "cuda:0", 3 * GIB)
         shown = lines(frame(processes=[process(job=job(events=(peak,), trail=trail))]), width=80, height=24)
-        assert any("eval 3.0G" in line and ("▼" in line or "◀" in line) for line in shown)
+        assert any("eval 3072 MiB" in line and ("▼" in line or "◀" in line) for line in shown)
 
 
 def test_a_snapshot_has_the_time_host_versions_and_each_jobs_panes():
@@ -164,7 +166,7 @@ def test_a_graph_has_room_and_its_scale_ends_at_its_highest_figure(size):
     shown = lines(
         frame(processes=[process(job=job(stages=stages(a=GIB, b=GIB, c=GIB)))]), width=size[0], height=size[1]
     )
-    top = next(y for y, line in enumerate(shown) if "3.4G┤" in line)
+    top = next(y for y, line in enumerate(shown) if "3486┤" in line)
     column = shown[top].index("┤")
     assert sum(line[column : column + 1] in ("┤", "│") for line in shown[top:]) >= 4
 

@@ -22,8 +22,8 @@ def running(shown):
 
 def test_the_overview_tells_the_stages_apart_in_ascii():
     text = screen_text(running(timed_job()), ascii_only=True)
-    assert "o data 40%  # forward 15%  + backward 35%  : optimizer 6%  = other 4%" in text
-    assert "Step 200ms CPU ooo" in text and "160.0 samples/s" in text
+    assert "k data 40%  # forward 15%  + backward 35%  o optimizer 6%  = other 4%" in text
+    assert "Step 200ms CPU kkk" in text and "160.0 samples/s" in text
 
 
 def test_times_are_named_for_their_clock():

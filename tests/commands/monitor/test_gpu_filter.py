@@ -32,7 +32,7 @@ def rows(text):
 def test_the_figures_the_order_the_totals_and_the_signal_follow_the_filter(screens):
     text = screens.burst("/", *"gpu:3", "enter")
     assert rows(text) == [("502", "3", "9000"), ("501", "3", "2000")] and "95%" not in text
-    assert re.search(r"By user +bob 8\.\d+G +ann 2\.0G\n", text)
+    assert re.search(r"By user +bob 9000 MiB +ann 2000 MiB\n", text)
     users = screens.press("u")
     assert re.findall(r"(ann|bob|cy) +1 +(\S+) +(\d+)", users) == [("bob", "3", "9000"), ("ann", "3", "2000")]
     assert 'with "gpu:3"' in users
@@ -48,7 +48,7 @@ def test_a_saved_snapshot_follows_the_filter_and_says_so(screens):
 
 def test_the_graph_of_all_gpus_is_not_passed_off_as_one_gpus_and_a_signal_names_them_all(screens):
     text = screens.burst("/", *"gpu:3", "enter", "down")
-    assert "1.95 GiB" in text and "Clear the filter" in text
+    assert "2000 MiB" in text and "Clear the filter" in text
     assert "PID 501  ann  GPU 0,3" in screens.press("K")
 
 

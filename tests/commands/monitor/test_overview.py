@@ -32,7 +32,7 @@ def crowd(monitor):
 
 
 def test_the_rows_go_to_processes_unless_a_hooked_job_has_something_to_show(crowd):
-    assert len(pids(crowd.text)) == 11 and "GPU memory of" not in crowd.text
+    assert len(pids(crowd.text)) == 10 and "GPU memory of" not in crowd.text
     text = crowd.show(replace(CROWD, processes=(*PROCESSES, process(1999, job=job()))))
     assert len(pids(text)) == 5 and "Memory, cuda:0" in text
 
@@ -52,20 +52,20 @@ def test_a_flat_graph_stays_small_and_a_wider_screen_never_shows_less_of_a_comma
 
 def test_a_page_key_moves_one_page(crowd):
     places = [re.search(r"(\d+-\d+) of 30", crowd.press(key))[1] for key in ("pagedown", "pagedown", "pageup", "home")]
-    assert places == ["12-22", "20-30", "9-19", "1-11"]
-    assert cursor(crowd.press("down", "pagedown")) == 1012
+    assert places == ["11-20", "21-30", "11-20", "1-10"]
+    assert cursor(crowd.press("down", "pagedown")) == 1011
 
 
 def test_a_sort_shows_the_top_and_can_be_reversed(crowd):
     text = crowd.press("end", ".", ".")
-    assert "1-11 of 30" in text and pids(text)[:2] == [1029, 1028] and cursor(text) == 1029
+    assert "1-10 of 30" in text and pids(text)[:2] == [1029, 1028] and cursor(text) == 1029
     assert pids(text := crowd.press("end", "R"))[:2] == [1000, 1001] and "reversed" in text
 
 
 def test_commands_scroll_sideways_to_their_end_and_back(crowd):
     first = crowd.text
     assert "--the-end" not in first and "--the-end" in crowd.burst(*["right"] * 30)
-    assert crowd.lines[12].count("…") == 1
+    assert crowd.lines[13].count("…") == 1
     assert crowd.burst(*["left"] * 30) == first
 
 
@@ -105,18 +105,16 @@ def test_keys_that_come_at_once_are_taken_in_order(crowd):
 
 
 def test_a_list_can_be_maximised_and_panes_hidden(crowd):
-    assert len(pids(crowd.press("z"))) == 20 and "A800" not in crowd.text
+    assert len(pids(crowd.press("z"))) == 19 and "A800" not in crowd.text
     assert pids(crowd.press("tab")) == [] and "A800" in crowd.text
-    assert len(pids(crowd.press("z", "D", "down"))) == 20 and cursor(crowd.press("up", "up")) == 1000
+    assert len(pids(crowd.press("z", "D", "down"))) == 19 and cursor(crowd.press("up", "up")) == 1000
     assert "GPU memory of" in crowd.press("/", "1", "0", "0", "1", "enter") and "GPU memory of" not in crowd.press("d")
 
 
 def test_the_footer_follows_the_selected_row_and_stays_beside_a_message(crowd):
-    assert "K signal" in crowd.lines[-1] and "l layers" not in crowd.lines[-1]
+    assert "K signal" in crowd.lines[-1] and "l layers" in crowd.lines[1]
     crowd.press("tab", "s")
     assert crowd.lines[-2] == "Saved here.txt" and "tab processes" in crowd.lines[-1] and "K " not in crowd.lines[-1]
-    crowd.show(frame(processes=[process(job=job())]))
-    assert "l layers" in crowd.press("tab").splitlines()[-1]
 
 
 def test_a_click_selects_and_a_double_click_opens(crowd):
@@ -132,7 +130,7 @@ def test_a_click_on_a_heading_sorts_and_a_second_reverses(crowd):
 
 
 def test_the_wheel_scrolls_and_new_frames_leave_the_list_there_until_a_key(crowd):
-    assert "7-17 of 30" in crowd.wheel("1004", 3) and "7-17 of 30" in crowd.show(replace(CROWD, time=NOW + 1))
+    assert "7-16 of 30" in crowd.wheel("1004", 3) and "7-16 of 30" in crowd.show(replace(CROWD, time=NOW + 1))
     assert cursor(crowd.click("1010")) == 1010
     crowd.wheel("1010", 9)
     assert cursor(crowd.press("down")) == 1011

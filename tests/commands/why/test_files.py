@@ -37,7 +37,7 @@ def test_a_real_snapshot_gives_the_allocators_own_figures_with_no_torch(gpu, scr
     assert [line["bytes"] // MIB for line in device["lines"] if line["file"] is None] == [64]
     assert [(each["bytes"], "900 * GIB" in each["code"]) for each in device["ooms"]] == [(900 * GIB, True)]
     text = tuiwatch("why", path).stdout
-    assert all(words in text for words in ("Peak on cuda:0", "Asked for 900.0 GiB", "┤", "Fragmentation"))
+    assert all(words in text for words in ("High of this file on cuda:0", "Asked for 900.0 GiB", "┤", "Fragmentation"))
     top = json.loads(tuiwatch("why", path, "--json", "--top", 1).stdout)["devices"][0]["lines"]
     assert len(top) == 2 and sum(line["bytes"] for line in top) == truth["peak"]
 
