@@ -34,7 +34,7 @@ def crowd(monitor):
 def test_the_rows_go_to_processes_unless_a_hooked_job_has_something_to_show(crowd):
     assert len(pids(crowd.text)) == 10 and "GPU memory of" not in crowd.text
     text = crowd.show(replace(CROWD, processes=(*PROCESSES, process(1999, job=job()))))
-    assert len(pids(text)) == 5 and "Memory, cuda:0" in text
+    assert len(pids(text)) == 5 and "Layer map" in text
 
 
 def test_a_flat_graph_stays_small_and_a_wider_screen_never_shows_less_of_a_command():
