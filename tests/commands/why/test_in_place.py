@@ -30,7 +30,7 @@ def test_a_job_with_no_hook_is_told_its_variables_on_each_gpu_and_is_left_as_it_
     )
     first, second, is_same, is_freed = job.next().values()
     assert re.findall(r"Memory on (\S+) now", first) == ["cuda:1", "cuda:2"]
-    assert all(words in first for words in ("parameters 4.0 MiB", "peak was 4.00 GiB", "No stage has run")), first
+    assert all(words in first for words in ("weights 4.0 MiB", "peak was 4.00 GiB", "No stage has run")), first
     assert re.search(r"48 MiB +100% +2  main\(\): cache  grew by 16 MiB", second), second
     assert (is_same, is_freed, job.finish(), job.stderr) == (True, True, "", "")
 

@@ -97,7 +97,8 @@ def _blocks(
     for number, device in enumerate(why.devices):
         name, gap = clean(device.device), [BLANK] * bool(number)
         if device.peak_bytes is not None:
-            title = f"High of {traced} on {name}: {size(device.peak_bytes)}" + _in_stage(device.stage)
+            title = f"High of {traced} on {name}: {size(device.peak_bytes)}"
+            title += _in_stage(device.stage) * (device.stage != traced)
             heading = rule(clean(title), width, row((clean(aside), "dim")))
             yield WhyBlock([*gap, heading, *_job_peak(why, device, width, marks), lines_heading(device.lines)])
         for place, line in enumerate(folded(device.lines, most(device))):

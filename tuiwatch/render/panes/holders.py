@@ -74,7 +74,7 @@ def line_rows(line: AllocationLine, device: DeviceWhy, width: int, mark: Span = 
 def _untraced_parts(line: AllocationLine, device: DeviceWhy) -> list[tuple[str, int]]:
     """Split what was allocated before tracing by kind, unless the models' tensors cannot all be part of it."""
     parts = [
-        ("parameters", device.parameter_bytes),
+        ("weights", device.parameter_bytes),
         ("buffers", device.buffer_bytes),
         ("optimizer", device.optimizer_bytes),
     ]
