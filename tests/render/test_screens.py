@@ -73,7 +73,7 @@ def test_a_column_is_left_out_only_if_no_row_has_its_figure():
     alone = lines(frame([gpu(utilization_percent=None)], [process(used_bytes=None)]))
     assert alone[2].split() == ["GPU", "Name", "Temp", "Power", "Memory", "MiB", "Owners"]
     assert alone[5].split() == ["PID", "User", "GPU", "Type", "Age", "Command"]
-    assert "Fan" in lines(frame([gpu(), gpu(1, fan_percent=0)]))[2]
+    assert "Fan" in lines(frame([gpu(), gpu(1, fan_percent=0)]), width=100)[2]
 
 
 @pytest.mark.parametrize(

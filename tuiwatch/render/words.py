@@ -130,7 +130,7 @@ def telling_commands(commands: frozenset[tuple[str, ...]]) -> dict[tuple[str, ..
         is_alone = all(shared.issuperset(parts) for parts in own.values())
         for command, (script, *options) in own.items():
             kept = [each for each in options if is_alone or each not in shared]
-            lead = name if script in shared else script.removeprefix("…/")
+            lead = name if script in shared and script.startswith(("/", "…")) else script.removeprefix("…/")
             told[command] = " ".join([lead, *["…"] * (kept != options and any(options)), *kept]).strip()
     return told
 
