@@ -23,9 +23,11 @@ def stream(interval_s: float, *, details: bool) -> None:
     threading.Thread(target=_leave_with_the_viewer, daemon=True).start()
     write_all(1, HELLO)
     from tuiwatch.collect.collector import Collector  # The hello need not wait for this import.
+    from tuiwatch.recording.running import ask_recorders
 
     encoder = StreamEncoder()
     with Collector(details=details) as collector:
+        ask_recorders(collector.continue_from)
         for turn, _ in enumerate(every(interval_s)):
             # Only a snapshot asks for details. A monitor or a recorder takes the GPUs as they come.
             if details and not turn:

@@ -77,7 +77,7 @@ def _process(process: Process) -> Document:
         **fields(process, "pid user rank"),
         "command": list(process.command),
         "owner": process.owner and fields(process.owner, "kind id name runtime"),
-        **fields(process, "foreign guessed"),
+        **fields(process, "foreign guessed cwd quiet_since"),
         **fields(process, "cpu_percent rss_bytes started hook_error idle_since cpu_limit gpu_busy_percent"),
         "world_size": process.group and process.group.size,
         "gpus": [_use(use, process) for use in process.gpus],
@@ -252,6 +252,10 @@ def model_document(model: Model) -> Document:
         **fields(model, "name parameters trainable_parameters bytes devices note"),
         "buffer_bytes": sum(layer.buffer_bytes for layer in model.layers),
         "layers": [fields(layer, names) for layer in model.layers if layer.devices],
+        "highs": [
+            fields(high, "device stage step bytes layer is_after_layer in_loss loss_bytes added_bytes")
+            for high in model.highs
+        ],
     }
 
 

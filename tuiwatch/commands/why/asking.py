@@ -1,4 +1,4 @@
-"""This module asks a hooked job why it needs its memory, or where its threads are.
+"""This module asks a hooked job why it needs its memory, where its threads are, or to measure its layers.
 
 The functions ask a job on this machine. An `Asker` runs `tuiwatch why` or `stacks`, here or over ssh, so that their
 heavy work and their waits stay out of the monitor.
@@ -18,6 +18,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tuiwatch.analysis.launches import by_job
+from tuiwatch.analysis.peak import with_job_peaks
 from tuiwatch.collect.host_names import failure_reason, ssh_command, tuiwatch_command
 from tuiwatch.collect.jobs.sockets import GREETING_S, HookConnection, HookSockets, connect_to
 from tuiwatch.commands.why.explanation import devices_of
@@ -75,7 +76,7 @@ def why_of_job(pid: int, stage: str | None, tell: Callable[[str], None]) -> Why:
         try:
             with closing(_connected(pid)) as link:
                 job, trace, pickled = _trace(pid, link, stage, tell)
-            return _explained(pid, job, trace, pickled)
+            return with_job_peaks(_explained(pid, job, trace, pickled), job)
         except _Busy as reason:
             if time.monotonic() > deadline:
                 raise UserError(f"PID {pid} cannot be traced now: {reason}.", FAILED) from None
@@ -100,6 +101,15 @@ def stacks_of_job(pid: int) -> tuple[tuple[ThreadStack, ...], str]:
         if stacks := next(link.ask(request_line(None, "stacks"), _STACKS_SILENCE_S)).stacks:
             return stacks[0].threads, "it has no Python thread"
     return (), "its hook does not answer"
+
+
+def request_layers(pid: int) -> None:
+    """Ask a job to measure its layers. The result comes to every viewer, as a part of the job."""
+    try:
+        with closing(_connected(pid)) as link:
+            next(link.ask(request_line(None, "layers"), _STACKS_SILENCE_S))
+    except (OSError, WireError):
+        raise UserError(f"the hook of PID {pid} does not answer. It may be stopped, or older.", FAILED) from None
 
 
 def _connected(pid: int) -> HookConnection:
@@ -162,6 +172,9 @@ class Asker(NamedTuple):
     def why(self, pid: int, on_reply: Callable[[Reply], None], stage: str | None = None) -> Cancel:
         # The stage is in hex, since a remote login shell may be csh, for which not everything can be quoted.
         return self._run(["why", str(pid), f"--stream={(stage or '').encode(errors='replace').hex()}"], on_reply)
+
+    def layers(self, pid: int, on_reply: Callable[[Reply], None]) -> Cancel:
+        return self._run(["why", str(pid), "--stream=", "--measure-layers"], on_reply)
 
     def stacks(self, pids: Sequence[int], on_reply: Callable[[Reply], None]) -> Cancel:
         return self._run(["stacks", "--stream", *map(str, pids)], on_reply)
