@@ -40,11 +40,11 @@ def terminal(request, machine, tmp_path):
 
 
 def test_clicks_the_wheel_the_filter_and_the_palette_work(terminal):
-    terminal.wait_for("1-11 of 30")
+    terminal.wait_for("1-10 of 30")
     terminal.press("pagedown")
-    terminal.wait_for("12-22 of 30")
+    terminal.wait_for("11-20 of 30")
     mouse(terminal, "4100013", button=64, times=2)
-    terminal.wait_for("8-18 of 30")
+    terminal.wait_for("7-16 of 30")
     mouse(terminal, "4100009")
     terminal.wait_for("▸4100009")
     mouse(terminal, "GPU mem")
@@ -52,7 +52,7 @@ def test_clicks_the_wheel_the_filter_and_the_palette_work(terminal):
     mouse(terminal, "4100027", times=2)
     terminal.wait_for("─ PID 4100027")
     mouse(terminal, "esc back")
-    terminal.wait_for("enter details")
+    terminal.wait_for("[  overview  ]")
     terminal.press("/gpu:2\r")
     terminal.wait_for("None matches")
     terminal.press("escape", "\x10")
