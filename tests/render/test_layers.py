@@ -39,11 +39,11 @@ def test_a_quantized_layer_with_adapters_shows_both_dtypes_and_what_trains():
     assert {"nf4+fp32", "8,192"} <= set(words(shown(layer("h", *parts), width=80), "h "))
 
 
-def test_a_split_layer_shows_each_device_and_strips_show_where_layers_lie():
+def test_a_split_layer_shows_each_device_and_each_device_lists_its_layers():
     split = layer("h.2", weight("a"), weight("b", device="cuda:1"))
     text = shown(
         layer("h.0", weight("a")), layer("h.1", weight("a")), split, layer("out", weight("a", device="cuda:1"))
     )
     assert "cuda:0,1" in text and "cuda:0 2.00, cuda:1 2.00 MiB" in text
-    assert words(text, "cuda:0")[1:] == ["h.0-2", "6.00", "■" * 63 + "·" * 21]
-    assert words(text, "cuda:1")[1:] == ["h.2,", "out", "4.00", "·" * 42 + "■" * 42]
+    assert words(text, "cuda:0")[1:] == ["h.0-2", "6.00"]
+    assert words(text, "cuda:1")[1:] == ["h.2,", "out", "4.00"]

@@ -55,7 +55,7 @@ class _Pass:
 
     def __init__(self, task: TaskStages, kind: str, timeline: Timeline, overlaps: int, *, warms_up: bool) -> None:
         self.task, self.kind, self.timeline, self.overlaps, self.warms_up = task, kind, timeline, overlaps, warms_up
-        self.token = object()
+        self.token, self.first_call = object(), task.calls
         self.layers: dict[int, LayerKey] = {}
         self.names: dict[int, list[str]] = {}
         self.open = Stretch(kind)
@@ -208,7 +208,7 @@ class LayerActivations:
         self._pass, self._stages.on_peaks, now.task.thread.measures_layers = None, None, False
         _remove_notes(now)
         result, records = self._report(now), self._stages.records
-        peaks = [records[name].peaks for name in _STAGES[now.kind] if name in records]
+        peaks = [each.peaks for each in (*map(records.get, _STAGES[now.kind]), now.task.so_far) if each]
         falls_short = any(
             high.bytes * SAME_PEAK_RATIO < least
             for _, high in result.highs
@@ -216,9 +216,11 @@ class LayerActivations:
             for device, (least, _, _) in own.items()
             if high.device == f"cuda:{device}"
         )
+        # A loop's second call is often higher than its first, whose output is still alive.
+        was_first_call = now.kind == "eval" and now.task.calls == 2 and now.first_call == 1
         if now.warms_up:
             self._highest.pop(now.kind, None)
-        elif not falls_short:
+        elif not (falls_short or was_first_call):
             self._passes_left[now.kind] = 0
         if not self._passes_left[now.kind]:
             self._counter.allow_a_count()

@@ -76,10 +76,10 @@ class Timeline(NamedTuple):
                 had_gradients=counted.gradient_bytes > freed_bytes,
                 had_state=counted.optimizer_bytes > 0,
             )
-            to_come = {each.layer for each in self.stretches[: top.reached]}
+            undone = {each.layer for each in self.stretches} - {each.layer for each in self.stretches[: top.reached]}
             for model, names in layers.items():
                 layer = top.layer[1] or "(root)" if is_sure and top.layer and top.layer[0] == model else None
-                passed = [name for name in names if top.reached is not None and (model, name) not in to_come]
+                passed = [name for name in names if top.reached == 0 or (model, name) in undone]
                 part = replace(
                     high,
                     layer=layer,

@@ -16,7 +16,8 @@ _PARTS = (palette.WEIGHTS, palette.GRADIENTS, palette.OPTIMIZER, palette.ACTIVAT
 _PART_NAMES = ("weights", "gradients", "optimizer", "activations", "other tensors")
 # A narrower layer could not show its parts, so it is drawn as one block with the rest of its range.
 _LEAST_CELLS = 3
-_WIDEST_LABEL = 10
+_LEAST_NAME, _CELLS_WITH_A_GAP = 5, 8
+_WIDEST_LABEL = 22
 
 
 class Zoom(NamedTuple):
@@ -83,6 +84,9 @@ class _Strip:
 
         self._groups = [(run, self._span(each.key for each in run)) for run in runs(blocks, follows)]
         self._groups = [(run, cells) for run, cells in self._groups if cells]
+        self.used: set[int] = set()
+        """These are the indices of the parts that are large enough to be drawn."""
+        self._bar = self._draw_blocks()
 
     def _span(self, keys: Iterable[BlockKey]) -> range:
         found = [self._cells[key] for key in keys if key in self._cells]
@@ -92,8 +96,7 @@ class _Strip:
         cells = self._cells[key]
         return min(self._width - 1, cells.start + len(cells) // 2)
 
-    def bar(self, marks: Sequence[_Mark] = ()) -> Row:
-        """Draw the blocks. Marks that have no row of their own stand in the bar."""
+    def _draw_blocks(self) -> _Line:
         line = _Line(self._width)
         line.draw(0, palette.EMPTY[0] * self._width, palette.EMPTY[1])
         for run, cells in self._groups:
@@ -101,14 +104,19 @@ class _Strip:
             parts = list(zip(sums, _PARTS, strict=True))
             # A bar gives its first part a cell however small it is, so those under half a cell are left out.
             parts = [part for part in parts if 2 * part[0] * len(cells) >= sum(sums)] or [max(parts)]
+            self.used.update(_PARTS.index(look) for _, look in parts)
+            has_gap = len(cells) >= _CELLS_WITH_A_GAP and cells is not self._groups[-1][1]
+            line.draw(cells.start, " " * len(cells), "")
             x = cells.start
-            for text, style in bar(parts, sum(amount for amount, _ in parts), len(cells)):
+            for text, style in bar(parts, sum(amount for amount, _ in parts), len(cells) - has_gap):
                 line.draw(x, text, style)
                 x += len(text)
-        for x in self._span(self._cursor):
-            line.styles[x] += " underline"
-        self._put_signs(line, marks)
-        return line.row()
+        return line
+
+    def bar(self, marks: Sequence[_Mark] = ()) -> Row:
+        """Return the blocks. Marks that have no row of their own stand in the bar."""
+        self._put_signs(self._bar, marks)
+        return self._bar.row()
 
     def _put_signs(self, line: _Line, marks: Sequence[_Mark]) -> list[int | None]:
         places: list[int | None] = []
@@ -130,26 +138,27 @@ class _Strip:
         return line.row()
 
     def names(self) -> Row:
-        """Draw a bracket under each block, with its name where that fits. The cursor's name always shows."""
-        line = _Line(self._width)
-        for _, cells in self._groups:
-            line.draw(cells.start, "└" + "─" * (len(cells) - 1), "dim")
-        if chosen := [key for key in self._cells if key in self._cursor]:
-            cells, name = self._span(chosen), crop(short_name(range_name([name for _, name in chosen])), self._width)
-            name = name.center(len(cells))
-            line.write(min(cells.start, self._width - len(name)), name, "reverse")
-        before = ""
+        """Draw a bracket under each block, with its name where that fits, and the cursor's in reverse."""
+        line, before = _Line(self._width), ""
+        labels: list[tuple[int, int, str]] = []
         for run, cells in self._groups:
+            line.draw(cells.start, "└" + "─" * (len(cells) - 1), "dim")
             names = [block.key[1] for block in run]
             name, room = short_name(range_name(names)), len(cells) - 1
-            held = f"{name} {mib(sum(block.bytes for block in run))}"
-            forms = [form for form in (held, name) if len(form) <= room]
-            if name[-1:].isdecimal() and len(run) == 1 and not forms:
+            number = name[len(name.rstrip("0123456789")) :] if len(run) == 1 else ""
+            forms = [name] if number else [f"{name} {mib(sum(block.bytes for block in run))}", name]
+            labels += [(0, cells.start, form) for form in forms if len(form) <= room]
+            if number and not numbered_after(before, names[0]):
                 # The first of a range may reach under the next few, which need only their numbers.
-                number = name[len(name.rstrip("0123456789")) :]
-                forms = [number] if numbered_after(before, names[0]) else [name, number]
-            any(line.write(cells.start, f"└{form}", "") for form in forms)
+                labels.append((1, cells.start, name))
+            if len(number) <= room and (number or room >= _LEAST_NAME):
+                labels.append((2, cells.start, number or crop(name, room)))
             before = names[-1]
+        for _, start, label in sorted(labels, key=lambda each: each[0]):
+            line.write(start, f"└{label}", "")
+        if chosen := self._cursor & self._cells.keys():
+            for x in self._span(chosen) or [self._middle(min(chosen))]:
+                line.styles[x] = "reverse"
         return line.row()
 
 
@@ -191,7 +200,10 @@ def _drawn(
 ) -> list[Row]:
     maps = device_maps(models)
     marks = [_marks(models, each, own) for each, own in zip(maps, facts, strict=True)]
-    label_width = min(_WIDEST_LABEL, max(len(clean(each.device)) for each in maps)) + 1
+    # Strips with no room for names beneath them say at their side what they mostly hold.
+    is_tight = len(maps) > 1 and height < 2 * len(maps) + 3 + 2 * bool(zoom)
+    labels = [f"{clean(each.device)} {_largest_range(each)}" if is_tight else clean(each.device) for each in maps]
+    label_width = min(_WIDEST_LABEL, width // 3, max(4, *map(len, labels))) + 1
     scale_bytes = max(each.bytes for each in maps)
     sized = mib if scale_bytes >> 24 else exact_mib
     total_width = len(sized(scale_bytes)) + 1
@@ -199,7 +211,7 @@ def _drawn(
 
     def framed(middle: Row, label: str = "", total_bytes: int | None = None) -> Row:
         total = "" if total_bytes is None else sized(total_bytes)
-        return (*fit(row((clean(label), "bold")), label_width), *middle, (total.rjust(total_width), ""))
+        return (*fit(row((label, "bold")), label_width - 1), (" ", ""), *middle, (total.rjust(total_width), ""))
 
     # Each row has a rank, and those of the highest ranks are dropped until the rest fit.
     ranked: list[tuple[int, Row]] = []
@@ -215,12 +227,13 @@ def _drawn(
         total_bytes = sum(block.bytes for block in zoom.blocks)
         inside = _Strip(zoom.blocks, total_bytes, room, zoom.cursor)
         own_marks = [mark for each in marks for mark in each]
+        strips.append(inside)
         has_activations = any(block.parts[3] for block in zoom.blocks)
         words = f"Inside {clean(zoom.name)}" + ("" if has_activations else ", without activations")
         ranked += [(5, framed(row((crop(words, room), "dim"))))]
         ranked += [(1, framed(inside.bar(own_marks), "zoom", total_bytes)), (1, framed(inside.names()))]
-    ranked += [(4, row((crop(note, width), "dim")))] if (note := _note(maps[main], facts[main], hint)) else []
-    used = {part for each in maps for block in each.blocks for part, held in enumerate(block.parts) if held}
+    ranked += [(4, row((note, "dim")))] if (note := _note(maps[main], facts[main], hint)) else []
+    used = set[int]().union(*(strip.used for strip in strips))
     legend = [row(_PARTS[part], (f" {_PART_NAMES[part]}", "dim")) for part in sorted(used)]
     legend_rows = flow(legend, room)
     ranked += [(8, framed(spans)) for spans in legend_rows]
@@ -230,22 +243,28 @@ def _drawn(
         has_row = (2 if place == main else 7) < least_dropped
         ranked[line] = (
             0,
-            framed(strips[place].bar(() if has_row else marks[place]), maps[place].device, maps[place].bytes),
+            framed(strips[place].bar(() if has_row else marks[place]), labels[place], maps[place].bytes),
         )
     rows = [spans for rank, spans in ranked if rank < least_dropped]
     if len(rows) >= height:
         rows[height - 2 :] = [row((f"… and {plural(len(rows) - height + 2, 'more device')}", "dim"))]
     title = f"Layer map, {clean(models[0].name)}" + (f" and {len(models) - 1} more" if len(models) > 1 else "")
     keys = flow([*legend, IN_MIB], width - len(title) - 8) if least_dropped <= 8 else []
-    return [rule(title, width, keys[0] if len(keys) == 1 else IN_MIB), *rows]
+    return [rule(title, width, keys[0] if len(keys) == 1 else IN_MIB), *(fit(spans, width) for spans in rows)]
+
+
+def _largest_range(shown: DeviceMap) -> str:
+    ranges = runs(shown.blocks, lambda one, other: numbered_after(one.key[1], other.key[1]))
+    largest = max(ranges, key=lambda run: sum(block.bytes for block in run))
+    return short_name(range_name([block.key[1] for block in largest]))
 
 
 def _marks(models: Sequence[Model], shown: DeviceMap, facts: _Facts) -> list[_Mark]:
     marks = []
     if facts.has_oom:
         at = layer_running(models, facts.oom_module)
-        labels = (f"OOM in {short_name(at[1])}", "OOM") if at else ("× OOM at an unknown layer", "× OOM")
-        marks.append(_Mark(palette.OOM, at, labels))
+        words = (f"OOM in {short_name(at[1])}", "OOM") if at else ("× OOM at an unknown layer", "× OOM")
+        marks.append(_Mark(palette.OOM, at, words))
     if high := shown.high:
         stage, place = clean(high.stage), clean(place_words(high))
         word = "peak" if is_the_peak(high, facts.peak_bytes) else "high"
@@ -261,9 +280,9 @@ def _note(shown: DeviceMap, facts: _Facts, hint: str) -> str:
     """Say how much of the peak the map leaves out, if it leaves out any."""
     if not facts.peak_bytes or (shown.high and is_the_peak(shown.high, facts.peak_bytes)):
         return ""
-    share = f"{min(100, shown.bytes * 100 // facts.peak_bytes)}% of the peak"
+    share = f"{min(100, shown.bytes * 100 // facts.peak_bytes)}% of {clean(shown.device)}'s peak"
     if shown.high is None:
-        return f"Without activations, this is {share}. {hint}".rstrip()
+        return f"Without activations: {share}. {hint}".rstrip()
     stage = f" in {clean(facts.peak_stage)}" if facts.peak_stage else ""
     return f"This is {share}, {size(facts.peak_bytes)}{stage}, which was not measured."
 

@@ -10,7 +10,7 @@ from tuiwatch.render.palette import METER, WEIGHTS
 from tuiwatch.render.panes.layer_map import layer_strips, short_name
 from tuiwatch.render.table import Cell, Column, Layout, table
 from tuiwatch.render.text import BLANK, IN_MIB, Row, cells, clean, row, row_width, rule, wrap
-from tuiwatch.units import count, exact_count, exact_mib, mib, plural, shape_text, size
+from tuiwatch.units import count, exact_count, exact_mib, mib, plural, shape_text
 
 SHORT_DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float64": "fp64"}
 _BESIDE_WEIGHTS: tuple[tuple[str, Callable[[Layer], int | None], int], ...] = (
@@ -168,15 +168,10 @@ def layer_map(models: Sequence[Model], width: int) -> list[Row]:
 
 def layers_page(job: Job, width: int) -> list[Row]:
     """Draw a job's map above its tables."""
-    return [*layer_strips(job, width, _MOST_MAP_ROWS, "The monitor's l measures them."), *layer_map(job.models, width)]
-
-
-def layers_pane(models: Sequence[Model], width: int, height: int) -> list[Row]:
-    """Draw as much of the map as fits a corner of the overview."""
-    rows = _cached_corner(tuple(models), width)
-    if len(rows) > height > 1:
-        return [*rows[: height - 1], row((f"… {len(rows) - height + 1} more: press l", "dim"))]
-    return list(rows)
+    return [
+        *layer_strips(job, width, _MOST_MAP_ROWS, "In the monitor, l measures them."),
+        *layer_map(job.models, width),
+    ]
 
 
 def model_title(model: Model) -> str:
@@ -197,15 +192,6 @@ def _cached_map(models: Sequence[Model], width: int) -> list[Row]:
         rows += [BLANK] if rows else []
         rows += [rule(model_title(model), width, IN_MIB), *layer_layout(nodes, width).rows()]
         rows += model_foot(model, nodes, width)
-    return rows
-
-
-@cached_by_identity(16)
-def _cached_corner(models: Sequence[Model], width: int) -> list[Row]:
-    rows: list[Row] = []
-    for model, nodes in zip(models, forest(models), strict=True):
-        total = row((f"{count(model.parameters)}, {size(model.bytes)}", "dim"))
-        rows += [rule(model_title(model), width, total), *layer_layout(nodes, width).rows()]
     return rows
 
 
