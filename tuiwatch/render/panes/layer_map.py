@@ -10,7 +10,7 @@ from tuiwatch.model.layers import Model
 from tuiwatch.render import palette
 from tuiwatch.render.charts import bar
 from tuiwatch.render.text import BLANK, IN_MIB, Row, Span, clean, crop, fit, flow, is_narrow, joined_runs, row, rule
-from tuiwatch.units import exact_mib, mib, plural, size
+from tuiwatch.units import exact_mib, mib, plural
 
 _PARTS = (palette.WEIGHTS, palette.GRADIENTS, palette.OPTIMIZER, palette.ACTIVATIONS, palette.OUTSIDE)
 _PART_NAMES = ("weights", "gradients", "optimizer", "activations", "other tensors")
@@ -270,7 +270,7 @@ def _marks(models: Sequence[Model], shown: DeviceMap, facts: _Facts) -> list[_Ma
         word = "peak" if is_the_peak(high, facts.peak_bytes) else "high"
         share = f"{high.bytes * 100 // max(1, facts.peak_bytes)}% of the peak"
         what = "peak" if word == "peak" else f"high of step {high.step}"
-        full = f"{what}: {size(high.bytes)} in {stage}, {place}"
+        full = f"{what}: {mib(high.bytes)} MiB in {stage}, {place}"
         labels = (f"{full} ({share})", full, f"{word} in {stage}, {place}", f"{word} in {stage}", word)
         marks.append(_Mark(palette.PEAK, shown.high_at, labels[not 0 < high.bytes <= facts.peak_bytes :]))
     return marks
@@ -284,7 +284,7 @@ def _note(shown: DeviceMap, facts: _Facts, hint: str) -> str:
     if shown.high is None:
         return f"Without activations: {share}. {hint}".rstrip()
     stage = f" in {clean(facts.peak_stage)}" if facts.peak_stage else ""
-    return f"This is {share}, {size(facts.peak_bytes)}{stage}, which was not measured."
+    return f"This is {share}, {mib(facts.peak_bytes)} MiB{stage}, which was not measured."
 
 
 def short_name(name: str) -> str:
