@@ -80,6 +80,28 @@ def test_a_log_is_flushed_ends_quietly_and_is_taken_up_again(machine, spawn, tmp
     assert path.read_text() == whole
 
 
+def test_fields_come_in_the_order_given_and_an_unknown_one_is_refused(machine):
+    env, words = machine("titanx4").env(), ["snapshot", "--csv", "--gpu", 1, "--fields"]
+    fields = "driver_version,gpu,memory_temperature_c,pstate"
+    assert tuiwatch(*words, fields, "--no-header", env=env).stdout == "384.66,1,,8\n"
+    refusal = tuiwatch(*words, "gpu,memory.used", env=env)
+    assert refusal.returncode == 2 and "Did you mean memory_used_mib? The fields are: time, " in refusal.stderr
+    assert "needs --processes" in tuiwatch(*words, "pid", env=env).stderr
+
+
+def test_an_earlier_releases_log_goes_on_in_its_own_columns(machine, tmp_path):
+    env, path = machine("titanx4").env(), tmp_path / "gpus.csv"
+    words = ["snapshot", "--csv", "--gpu", 0, "-o", path]
+    header = tuiwatch("snapshot", "--csv", env=env).stdout.partition(",memory_temperature_c")[0]
+    assert header.endswith(",uuid,error") and header.count(",") == 28
+    path.write_text(old := f"{header}\n2026-01-01 00:00:00,1767225600.000,vm{',' * 26}\n")
+    assert tuiwatch(*words, "--count", 2, "--interval", 0.05, env=env).returncode == 0
+    whole = path.read_text()
+    assert whole.startswith(old) and [len(row) for row in csv.reader(io.StringIO(whole))] == [29] * 4
+    for more in ([], ["--fields", "gpu"], ["--fields", "gpu", "--count", 1]):
+        assert (tuiwatch(*words, *more, env=env).returncode, path.read_text()) == (2, whole)
+
+
 def test_json_takes_a_line_a_sample_until_the_time_is_up(machine):
     result = tuiwatch("snapshot", "--json", "--interval", 0.05, "--duration", 0.4, env=machine("titanx4").env())
     times = [json.loads(line)["time"] for line in result.stdout.splitlines()]
@@ -106,8 +128,10 @@ def test_hosts_are_logged_by_name_and_one_that_is_down_says_so(machine, tmp_path
     found = rows(machine("titanx4").env(), *hosts, "--gpu", 1, "--interval", 0.3, "--count", 2)
     assert {(row["host"], row["gpu"], bool(row["error"])) for row in found} == {("up", "1", False), ("down", "", True)}
     assert [row["host"] for row in found].count("down") == 2
+    up, down = tuiwatch("snapshot", "--brief", *hosts, "--gpu", 1, env=machine("titanx4").env()).stdout.splitlines()
+    assert up.startswith("up    1  GTX TITAN X") and down.startswith("down  ") and "No route" in down
 
 
 def test_text_is_printed_once_whatever_the_monitors_interval(machine):
     assert tuiwatch("-1", "--interval", 0.1, env=machine("titanx4").env(), timeout=30).stdout.count("384.66") == 1
-    assert "needs --csv or --json" in tuiwatch("snapshot", "--interval", 1).stderr
+    assert "needs --csv, --json or --brief" in tuiwatch("snapshot", "--interval", 1).stderr
