@@ -146,6 +146,10 @@ class Collector:
         """Read this GPU's details from the next sample on, and no longer those of the last one."""
         self._shown = index
 
+    def show_all_details(self) -> None:
+        """Read every GPU's details from the next sample on, without the RAM of every process that `details` adds."""
+        self._all_details = True
+
     def show_process(self, pid: int | None) -> None:
         """Read this process's RAM from the next sample on, even if it has no hook."""
         self._ram.shown = pid

@@ -101,6 +101,18 @@ def test_prometheus_scrapes_it(machine, exporter, spawn, tmp_path):
     assert result["value"][1] == "4"
 
 
+def test_clocks_links_and_modes_are_served_only_where_they_are_known(machine, exporter):
+    node = machine()
+    node.set("gpu 1", "fail.nvmlDeviceGetClockInfo", "NOT_SUPPORTED")
+    _, url = exporter(node.env())
+    text = eventually(lambda: found(text := get(url), "gpu_nvlink_bytes_per_second") and text)
+    check = subprocess.run([program("promtool"), "check", "metrics"], input=text, capture_output=True, text=True)
+    assert check.returncode == 0, check.stdout + check.stderr
+    assert found(text, "gpu_clock_hertz", gpu=0, domain="sm")[0] > 1e8 and not found(text, "gpu_clock_hertz", gpu=1)
+    assert found(text, "gpu_mode_enabled", gpu=0, mode="ecc") == [1]
+    assert found(text, "gpu_memory_temperature_celsius", gpu=0)[0] > 0
+
+
 def test_activity_is_served_for_the_gpus_that_have_it(machine, exporter):
     node = machine("h100x4")
     node.set("gpu 1", "gpm", 0)

@@ -44,6 +44,7 @@ def serve(address: Address, interval_s: float) -> None:
     """Sample this host and serve its metrics, until a signal comes."""
     stopping = stop_on(signal.SIGINT, signal.SIGTERM)
     with Collector(activity=True) as collector:
+        collector.show_all_details()
         latest, turns = LatestSample(collector), every(interval_s, stopping)
         next(turns)
         latest.sample()

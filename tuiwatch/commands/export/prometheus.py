@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple, get_args
 from tuiwatch.analysis.breakdown import breakdown
 from tuiwatch.analysis.findings import findings
 from tuiwatch.model.frame import Frame, Process
-from tuiwatch.model.gpu import Gpu, GpuState
+from tuiwatch.model.gpu import Gpu, GpuDetails, GpuState
 from tuiwatch.model.job import Allocator, Job
 
 MOST_PROCESSES = 128
@@ -39,6 +39,28 @@ HELP = {
     "gpu_power_watts": "Power drawn.",
     "gpu_power_limit_watts": "The limit on power.",
     "gpu_fan_ratio": "Fan speed, as a share of its nominal maximum.",
+    "gpu_memory_reserved_bytes": "The driver's own share of the memory, which is neither used nor free.",
+    "gpu_memory_utilization_ratio": "The share of time in which memory was read or written.",
+    "gpu_encoder_utilization_ratio": "The video encoder's load.",
+    "gpu_decoder_utilization_ratio": "The video decoder's load.",
+    "gpu_memory_temperature_celsius": "The memory's temperature.",
+    "gpu_slowdown_temperature_celsius": "The temperature at which the GPU slows down.",
+    "gpu_temperature_margin_celsius": "The degrees that are left before the GPU slows down.",
+    "gpu_clock_hertz": "The clock of the multiprocessors (sm) or of the memory.",
+    "gpu_max_clock_hertz": "The highest that this clock can be.",
+    "gpu_performance_state": "The P-state, from 0, the fastest, to 15.",
+    "gpu_throttle_reason": "1 for each reason why the clocks are held down.",
+    "gpu_mode_enabled": "1 if the mode is on: ecc, mig, persistence or display.",
+    "gpu_compute_mode_info": "The compute mode, in the label.",
+    "gpu_row_remap_pending": "1 if a faulty row of memory waits for a reset to be replaced.",
+    "gpu_row_remap_failed": "1 if a faulty row of memory could not be replaced.",
+    "gpu_pcie_generation": "The PCIe link's generation, which may drop while the GPU is idle.",
+    "gpu_pcie_max_generation": "The highest generation that the link can have.",
+    "gpu_pcie_lanes": "The PCIe link's width.",
+    "gpu_pcie_max_lanes": "The greatest width that the link can have.",
+    "gpu_pcie_bytes_per_second": "PCIe traffic from the GPU (tx) or to it (rx).",
+    "gpu_nvlinks": "The number of active NVLinks.",
+    "gpu_nvlink_bytes_per_second": "NVLink traffic from the GPU (tx) or to it (rx).",
     "gpu_ecc_uncorrected_errors_total": "Uncorrected ECC errors.",
     "gpu_xids": "Xids of the last hour, by source: hardware, application, harmless or unknown.",
     "gpu_ooms_total": "Failed requests of hooked jobs since the exporter started, ended jobs included.",
@@ -182,10 +204,53 @@ def _gpu_readings(gpu: Gpu) -> Iterator[_Reading]:
         yield "gpu_power_limit_watts", labels, gpu.power_limit_w
         yield "gpu_fan_ratio", labels, _ratio(gpu.fan_percent)
         yield "gpu_ecc_uncorrected_errors_total", labels, gpu.ecc_uncorrected
+        yield "gpu_memory_reserved_bytes", labels, gpu.memory_reserved_bytes
+        yield "gpu_memory_utilization_ratio", labels, _ratio(gpu.memory_utilization_percent)
+        yield from _mode_readings(gpu, labels)
+        yield from _detail_readings(gpu.details or GpuDetails(), labels)
         if gpu.activity:
             yield "gpu_sm_activity_ratio", labels, _ratio(gpu.activity.sm_activity_percent)
             yield "gpu_tensor_activity_ratio", labels, _ratio(gpu.activity.tensor_activity_percent)
             yield "gpu_memory_bandwidth_ratio", labels, _ratio(gpu.activity.memory_bandwidth_percent)
+
+
+def _mode_readings(gpu: Gpu, labels: Labels) -> Iterator[_Reading]:
+    yield "gpu_performance_state", labels, gpu.pstate
+    yield "gpu_row_remap_pending", labels, gpu.remap_pending
+    yield "gpu_row_remap_failed", labels, gpu.remap_failed
+    yield "gpu_mode_enabled", labels | {"mode": "ecc"}, gpu.ecc_enabled
+    yield "gpu_mode_enabled", labels | {"mode": "mig"}, gpu.mig_enabled
+    yield "gpu_mode_enabled", labels | {"mode": "persistence"}, gpu.persistence
+    yield "gpu_mode_enabled", labels | {"mode": "display"}, gpu.display_active
+    if gpu.compute_mode:
+        yield "gpu_compute_mode_info", labels | {"mode": gpu.compute_mode}, 1
+    for reason in gpu.throttle_reasons or ():
+        yield "gpu_throttle_reason", labels | {"reason": reason}, 1
+
+
+def _detail_readings(details: GpuDetails, labels: Labels) -> Iterator[_Reading]:
+    yield "gpu_memory_temperature_celsius", labels, details.memory_temperature_c
+    yield "gpu_slowdown_temperature_celsius", labels, details.slowdown_temperature_c
+    yield "gpu_temperature_margin_celsius", labels, details.temperature_margin_c
+    yield "gpu_encoder_utilization_ratio", labels, _ratio(details.encoder_percent)
+    yield "gpu_decoder_utilization_ratio", labels, _ratio(details.decoder_percent)
+    yield "gpu_clock_hertz", labels | {"domain": "sm"}, _hertz(details.sm_clock_mhz)
+    yield "gpu_clock_hertz", labels | {"domain": "memory"}, _hertz(details.memory_clock_mhz)
+    yield "gpu_max_clock_hertz", labels | {"domain": "sm"}, _hertz(details.max_sm_clock_mhz)
+    yield "gpu_max_clock_hertz", labels | {"domain": "memory"}, _hertz(details.max_memory_clock_mhz)
+    yield "gpu_pcie_generation", labels, details.pcie_generation
+    yield "gpu_pcie_max_generation", labels, details.pcie_max_generation
+    yield "gpu_pcie_lanes", labels, details.pcie_width
+    yield "gpu_pcie_max_lanes", labels, details.pcie_max_width
+    yield "gpu_pcie_bytes_per_second", labels | {"direction": "tx"}, details.pcie_tx_bytes_per_s
+    yield "gpu_pcie_bytes_per_second", labels | {"direction": "rx"}, details.pcie_rx_bytes_per_s
+    yield "gpu_nvlinks", labels, details.nvlinks
+    yield "gpu_nvlink_bytes_per_second", labels | {"direction": "tx"}, details.nvlink_tx_bytes_per_s
+    yield "gpu_nvlink_bytes_per_second", labels | {"direction": "rx"}, details.nvlink_rx_bytes_per_s
+
+
+def _hertz(mhz: int | None) -> int | None:
+    return None if mhz is None else mhz * 10**6
 
 
 def _process_readings(process: Process, silent: set[int]) -> Iterator[_Reading]:
