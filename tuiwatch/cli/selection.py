@@ -23,9 +23,9 @@ _LARGEST_HOSTFILE_BYTES = 1 << 20
 def add_filters(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("filters (each takes a list with commas)")
     for option, metavar, parse, purpose in (
-        ("--gpu", "N", _numbers, "only these GPUs, numbered as in nvidia-smi"),
+        ("--gpu", "N", parse_numbers, "only these GPUs, numbered as in nvidia-smi"),
         ("--user", "NAME", _names, "only these users' processes"),
-        ("--pid", "PID", _numbers, "only these processes"),
+        ("--pid", "PID", parse_numbers, "only these processes"),
     ):
         group.add_argument(option, metavar=metavar, type=parse, action="extend", default=[], help=purpose)
 
@@ -41,7 +41,7 @@ def _names(text: str) -> list[str]:
     return names
 
 
-def _numbers(text: str) -> list[int]:
+def parse_numbers(text: str) -> list[int]:
     """Parse a list such as `0,2-3`, which is how the screens write GPUs."""
     numbers: list[int] = []
     for word in text.split(","):

@@ -127,6 +127,8 @@ class Timeline(ABC):
     """A `Timeline` holds a few numbers a minute and a few members' frames. One thread uses it at a time."""
 
     header: Header
+    begins_late = False
+    """This is true of an excerpt that leaves out the start of its recording."""
 
     def __init__(self) -> None:
         self._starts, self._ends = array("d"), array("d")

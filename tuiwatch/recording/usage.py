@@ -5,7 +5,7 @@ The index holds a stretch's masks in hexadecimal, and `*` repeats the mask `samp
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import compress, pairwise
 from statistics import median_low
 from typing import Any
@@ -29,10 +29,12 @@ def is_gap(step_s: float, usual_s: float) -> bool:
 
 
 class Samples:
-    """`Samples` gathers one stretch. Only the samples from `since` to `until` count toward its peaks."""
+    """`Samples` gathers one stretch. Its peaks count only from `since` to `until`, and on `gpus` if any are given."""
 
-    def __init__(self, *, whole_host: bool, since: float = -math.inf, until: float = math.inf) -> None:
-        self._whole_host, self._since, self._until = whole_host, since, until
+    def __init__(
+        self, *, whole_host: bool, since: float = -math.inf, until: float = math.inf, gpus: Collection[int] = ()
+    ) -> None:
+        self._whole_host, self._since, self._until, self._gpus = whole_host, since, until, gpus
         self._times: list[float] = []
         self._runs: list[tuple[_Layout, list[_Verdicts]]] = []
         self._peaks: dict[str | None, int] = {}
@@ -59,7 +61,7 @@ class Samples:
                 elif not (earlier := shares.get(key := (user, index), 0)):
                     # The driver credits the work of MPS's clients to its server.
                     shares[key] = share if earlier == 0 and "M" not in use.kind else None
-                if use.used_bytes is not None:
+                if use.used_bytes is not None and (not self._gpus or index in self._gpus):
                     used[user] = used.get(user, 0) + use.used_bytes
         for key, share in shares.items():
             if not share:

@@ -88,7 +88,7 @@ def test_two_torchrun_jobs_and_one_other_give_the_table_with_true_figures(machin
     table = tuiwatch("compare", "a", "b", "c", **here).stdout
     assert f"{truth[0] // MIB}–{truth[1] // MIB}" in table and "3486" in table and "1132.60" in table
     gate = tuiwatch("compare", "a", "b", "--fail-over", "5%", **here)
-    assert gate.returncode == 1 and "Peak MiB over ranks rose" in gate.stderr
+    assert gate.returncode == 1 and "Most GPU mem, MiB rose" in gate.stderr
     assert tuiwatch("compare", "a", "a", "--fail-over", "0", **here).returncode == 0
 
 

@@ -11,7 +11,7 @@ import pytest
 from support.commands import GIB, tuiwatch
 from support.frames import NOW, frame, gpu, process
 from support.recordings import record, write_raw
-from tuiwatch.commands.usage import parse_time
+from tuiwatch.cli.period import parse_time
 from tuiwatch.commands.usage.totals import usage_by_user
 from tuiwatch.model.frame import GpuUse
 from tuiwatch.model.recording import Header

@@ -10,11 +10,12 @@ import re
 from tuiwatch.cli.console import say
 from tuiwatch.cli.options import add_output, parse_count
 from tuiwatch.cli.output import emit, json_text, needs_ascii
+from tuiwatch.cli.period import add_period, names_a_part
 from tuiwatch.commands import usage
 from tuiwatch.commands.report.job_list import list_jobs, listed, read_saved
 from tuiwatch.commands.report.nccl import collectives_text
 from tuiwatch.commands.report.output import report_text
-from tuiwatch.commands.report.sources import Source, rank_on_disk, read_source
+from tuiwatch.commands.report.sources import Source, is_recording, rank_on_disk, read_source
 from tuiwatch.commands.report.summary import Summary, without_helpers
 from tuiwatch.errors import FAILED, UserError
 from tuiwatch.model.job import Job
@@ -30,7 +31,9 @@ EXAMPLES = f"""\
   tuiwatch report runs/a       a recorded run's memory, throughput and findings
   tuiwatch report --full       after an OOM, all that is known, for a bug report
   tuiwatch report --json       each rank's peaks, for a script
-{usage.EXAMPLE}"""
+{usage.EXAMPLE}
+  tuiwatch report DIR --gpu 3 --since 'tue 22:00' --until 6:00
+                               who had GPU 3 on Tuesday night"""
 
 
 def job_report(path: str | None, pid: int | None) -> Source:
@@ -41,14 +44,15 @@ def job_report(path: str | None, pid: int | None) -> Source:
         if pid is not None:
             raise UserError(f"there is no recording {path}. For a job, give either its row or --pid.")
         return Source(_by_number(int(path)), [])
-    source = read_source(path)
-    return source if pid is None else Source(_job_with(pid, source, path), source.skipped)
+    return _narrowed(read_source(path), pid, path)
 
 
-def _job_with(pid: int, source: Source, path: str) -> Summary:
+def _narrowed(source: Source, pid: int | None, path: str) -> Source:
+    if pid is None:
+        return source
     jobs = source.content.jobs if isinstance(source.content, Summary) else []
     if found := [job for job in jobs if any(rank.job.pid == pid for rank in job.ranks)]:
-        return found[-1]
+        return Source(found[-1], source.skipped)
     raise UserError(f"{path} holds no job with PID {pid}. Without --pid, report lists what it holds.")
 
 
@@ -111,6 +115,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--pid", type=parse_count, help="an earlier job instead of the latest, or one job of DIR")
     parser.add_argument("--full", action="store_true", help="after an OOM, add the variables, stages and layers")
     usage.add_options(parser)
+    add_period(parser)
     add_output(parser, *usage.OUTPUT_FORMS)
 
 
@@ -118,7 +123,12 @@ def run(arguments: argparse.Namespace) -> int:
     if usage.is_asked_for(arguments):
         emit(usage.report(arguments), arguments.output)
         return 0
-    source = job_report(arguments.source, arguments.pid)
+    if not names_a_part(arguments):
+        source = job_report(arguments.source, arguments.pid)
+    elif arguments.source and is_recording(arguments.source):
+        source = _narrowed(read_source(arguments.source, arguments), arguments.pid, f"that part of {arguments.source}")
+    else:
+        raise UserError("--since, --until and --gpu need a recording's directory. Make one with: tuiwatch record DIR")
     ascii_only = needs_ascii(arguments)
     if arguments.json:
         text = json_text(source.document)

@@ -26,6 +26,8 @@ from tuiwatch.units import MIB, decimal, size
 Log = Sequence[Collective]
 _THROUGHPUT = re.compile(r"samples?[ _]?(/|per[ _]?)s(ec(ond)?)?|throughput", re.IGNORECASE)
 _SAME_BATCH = 1.02
+# Scripts read a figure's name in JSON and CSV, so only what people read has these words.
+_TITLES = {"Peak MiB over ranks": "Most GPU mem, MiB", "Peak tensors, MiB": "Peak, MiB"}
 
 EXAMPLES = """\
   tuiwatch compare runs/old runs/new --markdown       a table for a pull request
@@ -43,6 +45,10 @@ class Figure:
     """This is set for the figures that `--fail-over` checks."""
     least: tuple[float | None, ...] = ()
     """These are the low ends, if each value is the top of a range."""
+
+    @property
+    def title(self) -> str:
+        return _TITLES.get(self.name, self.name)
 
     def change_percent(self, place: int) -> float | None:
         base, value = self.values[0], self.values[place]
@@ -143,7 +149,7 @@ def regressions(figures: Sequence[Figure], names: Sequence[str], limit_percent: 
                     yield f"{names[place]}: {figure.name} is {figure.values[place]:g}, and was 0 in {names[0]}"
             elif change is not None and (change if figure.worse == "higher" else -change) > limit_percent:
                 way = "rose" if change > 0 else "fell"
-                yield f"{names[place]}: {figure.name} {way} by {abs(change):.1f}%, which is over {limit_percent:g}%"
+                yield f"{names[place]}: {figure.title} {way} by {abs(change):.1f}%, which is over {limit_percent:g}%"
             elif figure.values[0] and figure.values[place] is None and figure.worse == "lower":
                 yield f"{names[place]}: {figure.name} is unknown, though {names[0]} has it"
 
@@ -262,7 +268,7 @@ def _grid(figures: Sequence[Figure], names: Sequence[str]) -> list[list[str]]:
     lines = [["", names[0], *(title for name in names[1:] for title in (name, "change"))]]
     for figure in figures:
         later = (cell for place in range(1, len(names)) for cell in (_value(figure, place), _change(figure, place)))
-        lines.append([figure.name, _value(figure, 0), *later])
+        lines.append([figure.title, _value(figure, 0), *later])
     return lines
 
 
@@ -295,7 +301,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("baseline", metavar="A", help="a recording's directory, or an nccl-tests log")
     parser.add_argument("others", metavar="B", nargs="+", help="more of the same kind")
     percent = number(float, lambda limit: 0 <= limit < math.inf, "a percentage such as 5%", "%")
-    gate = "exit 1 if peak memory or step time rose, or throughput fell, by more"
+    gate = "exit 1 if memory or step time rose, or throughput fell, by more"
     parser.add_argument("--fail-over", metavar="PERCENT", type=percent, help=gate)
     add_output(parser, "markdown", "csv", width=False)
 

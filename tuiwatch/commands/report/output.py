@@ -25,16 +25,17 @@ from tuiwatch.render.panes.findings import findings_pane
 from tuiwatch.render.panes.layers import layer_map
 from tuiwatch.render.panes.memory import allocator_pane, breakdown_pane, memory_pane, peak_pane
 from tuiwatch.render.panes.peaks import MOST_EVENTS, MOST_OOMS, events_pane, post_mortem, post_mortems, stages_pane
-from tuiwatch.render.panes.processes import GPU_MEMORY, batch_estimate, budgets, hook_notes, job_facts
+from tuiwatch.render.panes.processes import batch_estimate, budgets, hook_notes, job_facts
 from tuiwatch.render.panes.ranks import slow_rank_rows
 from tuiwatch.render.panes.step_time import step_page, step_pane
 from tuiwatch.render.table import Column, table
 from tuiwatch.render.text import BLANK, IN_MIB, Row, clean, flow, labelled, plain_text, row, rule, wrap
 from tuiwatch.render.words import command_line, known, known_phrases, phrase, short_command
-from tuiwatch.units import UNKNOWN, date, duration, mib, plural, ranges, rate, size
+from tuiwatch.units import UNKNOWN, clock, date, duration, mib, named_gpus, plural, ranges, rate, size
 from tuiwatch.version import __version__
 
 _SEEN_PEAKS = "It had no hook, so these peaks are the highest that were seen while recording."
+_MOST_USED = "Most GPU mem"
 _GRAPH_HEIGHT = 10
 _MOST_FINDINGS = 12
 _NEAR_PEAK = 0.95
@@ -49,6 +50,7 @@ def report_text(summary: Summary, width: int = 80, ascii_only: bool = False, *, 
         return plain_text(_by_job(summary, width), width, ascii_only)
     worst, many = summary.worst, len(summary.ranks) > 1
     title = [row(f"tuiwatch {__version__}"), row(clean(worst.job.host)), row(date(worst.job.time))]
+    title += [labelled("user", known(worst.user))] if summary.chosen_gpus is not None else []
     name = f"PID {worst.job.pid}" if worst.job.rank is None else f"Rank {worst.job.rank}, PID {worst.job.pid}"
     ooms = latest_ooms(worst.job).values()
     if ooms and all(event.oom for event in ooms) and not full:
@@ -102,6 +104,9 @@ def _by_job(summary: Summary, width: int) -> list[Row]:
         own = {rank.job.host for rank in job.ranks}
         return plural(len(own), "host") if len(own) > 1 else clean(job.worst.job.host)
 
+    def first_seen(job: Summary) -> str:
+        return clock(job.start or 0, "%a %H:%M")
+
     jobs = summary.jobs
     hosts = {rank.job.host for rank in summary.ranks}
     columns: list[Column[Summary]] = [
@@ -111,8 +116,9 @@ def _by_job(summary: Summary, width: int) -> list[Row]:
         Column("GPUs", gpus, left=True, most=12),
         *([Column("Ranks", lambda job: str(len(job.ranks)), spare=4)] if len(jobs) < len(summary.ranks) else []),
         Column("State", lambda job: job.state, left=True, spare=2),
+        *([Column("From", first_seen, spare=1)] if summary.chosen_gpus is not None else []),
         Column("Seen", lambda job: duration((job.end or 0) - (job.start or 0)), spare=3),
-        Column("Peak", lambda job: mib(extremes(rank.peak_used_bytes for rank in job.ranks)[1])),
+        Column(_MOST_USED, lambda job: mib(extremes(rank.peak_used_bytes for rank in job.ranks)[1])),
         Column("Command", lambda job: short_command(job.worst.frame.processes[0]), left=True, least=20),
     ]
     place = plural(len(hosts), "host") if len(hosts) > 1 else clean(min(hosts))
@@ -149,13 +155,16 @@ def _run(summary: Summary, width: int) -> list[Row]:
     if summary.start is None or summary.end is None:
         return []
     rows = [BLANK, rule("Run", width), *(wrap(summary.label, width) if summary.label else [])]
+    if (gpus := summary.chosen_gpus) is not None:
+        part = f"{named_gpus(gpus)}, from" if gpus else "From"
+        rows += wrap(f"{part} {date(summary.start)} to {date(summary.end)}.", width)
     least, most = extremes(rank.peak_used_bytes for rank in summary.ranks)
     if most is not None:
         top = next(rank.job for rank in summary.ranks if rank.peak_used_bytes == most)
         name = f"PID {top.pid}" if top.rank is None else f"rank {top.rank}"
         span = f"{mib(least)}–{mib(most)} MiB over ranks, the most in {name} on {top.host}"
         span = f"{mib(most)} MiB in each rank" if least == most else span
-        rows += wrap(f"Peak memory by the driver: {span if len(summary.ranks) > 1 else mib(most) + ' MiB'}.", width)
+        rows += wrap(f"{_MOST_USED}: {span if len(summary.ranks) > 1 else mib(most) + ' MiB'}.", width)
     facts = {
         "recorded": duration(summary.end - summary.start),
         "first step after": summary.first_step_s and duration(summary.first_step_s),
@@ -207,7 +216,7 @@ def _ranks(summary: Summary, width: int) -> list[Row]:
     if summary.timing:
         columns.append(Column("Data wait", lambda rank: _percent(rank.data_wait_share), spare=1))
     if summary.start is not None:
-        columns.insert(5, Column(GPU_MEMORY, lambda rank: mib(rank.peak_used_bytes)))
+        columns.insert(5, Column(_MOST_USED, lambda rank: mib(rank.peak_used_bytes)))
     least, most = extremes(rank.peak_allocated_bytes for rank in summary.ranks)
     span = f"at {size(most)}" if least == most else f"from {size(least)} to {size(most)}"
     totals = [] if most is None else [row(f"Tensors peak {span}.")]

@@ -1,5 +1,6 @@
 """This module reads the recording, last state or log that `report` or `compare` is given."""
 
+import argparse
 import math
 import os
 import socket
@@ -9,6 +10,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tuiwatch.cli.console import say
+from tuiwatch.cli.period import chosen_part
 from tuiwatch.commands.report.nccl import Collective, collectives_document, read_log
 from tuiwatch.commands.report.output import report_document
 from tuiwatch.commands.report.summary import Rank, Summary, summarise
@@ -39,14 +41,19 @@ class Source(NamedTuple):
         return own | {"skipped": self.skipped}
 
 
-def read_source(path: str) -> Source:
+def is_recording(path: str) -> bool:
+    return os.path.isdir(path) or path.endswith(SUFFIX)
+
+
+def read_source(path: str, part: argparse.Namespace | None = None) -> Source:
     """Read a recording, a last state or an nccl-tests log. Whatever is skipped is also told on stderr."""
     if not path:
         raise UserError("the name of a recording or a log is empty.")
-    if os.path.isdir(path) or path.endswith(SUFFIX):
+    if is_recording(path):
         recordings, skipped = open_recordings(path)
-        summary = summarise(recordings)
-        jobs = sorted((each.start, each.end) for each in recordings if each.header.command)
+        chosen = chosen_part(recordings, part) if part else recordings
+        summary = replace(summarise(chosen), chosen_gpus=frozenset(part.gpu) if part else None)
+        jobs = sorted((each.start, each.end) for each in chosen if each.header.command)
         if jobs and jobs[-1][0] > max((end for _, end in jobs[:-1]), default=math.inf):
             say(f"tuiwatch: {path} holds several runs, which count as one. Give each its own directory.")
         source = Source(summary, skipped + [text for recording in recordings for text in recording.skipped])

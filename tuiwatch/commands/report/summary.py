@@ -77,6 +77,8 @@ class Summary:
     recorded_findings: tuple[Finding, ...] | None = None
     label: str | None = None
     exit_status: int | None = None
+    chosen_gpus: frozenset[int] | None = None
+    """This is set if options chose a part of the recording, and is empty if they chose only a period."""
 
     @property
     def jobs(self) -> "list[Summary]":
@@ -92,7 +94,9 @@ class Summary:
         pids = {rank.job.pid for rank in ranks}
         own = tuple(each for each in self.recorded_findings or () if each.pid in pids)
         start, end = max(self.start or 0, min(rank.job.started for rank in ranks)), max(rank.job.time for rank in ranks)
-        return Summary(tuple(ranks), start=min(start, end), end=end, recorded_findings=own)
+        return Summary(
+            tuple(ranks), start=min(start, end), end=end, recorded_findings=own, chosen_gpus=self.chosen_gpus
+        )
 
     @property
     def last_ranks(self) -> list[Rank]:
@@ -303,7 +307,10 @@ def _ranks(node: "Timeline", processes: Iterable[ProcessDigest], end: float) -> 
             if job.devices or job.step or seen.most_used_bytes is not None or job.stages:
                 state = "unknown" if job.ending is None and seen.last_seen < end else job.state
                 placed = replace(job, pid=process.pid, host=frame.host.name)
-                yield Rank(placed, state, _peak_used_bytes(job, seen), started=seen.started, **known)
+                # The allocator's own peak may date from before the period that was asked for.
+                is_older = node.begins_late and job.started < node.start
+                used_bytes = seen.most_used_bytes if is_older else _peak_used_bytes(job, seen)
+                yield Rank(placed, state, used_bytes, started=seen.started, **known)
         else:
             started = seen.started or frame.time
             job = Job(

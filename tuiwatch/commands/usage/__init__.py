@@ -1,13 +1,8 @@
 """`report --by user` adds up each user's GPU-hours from recordings. `report` uses only the names in this file."""
 
 import argparse
-import re
-import time
-from contextlib import suppress
-from datetime import datetime
 
 from tuiwatch.cli.console import say
-from tuiwatch.cli.options import explained, parse_age_s
 from tuiwatch.cli.output import json_text, needs_ascii
 from tuiwatch.commands.usage.output import gap_words, usage_csv, usage_document, usage_text
 from tuiwatch.commands.usage.totals import usage_by_user
@@ -18,16 +13,13 @@ OUTPUT_FORMS = ("csv",)
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("who used the GPUs (T is 2026-03-01, '2026-03-01 14:30' or an age, as 7d)")
-    group.add_argument("--by", choices=["user"], help="each user's GPU-hours, idle share and peak memory")
-    group.add_argument("--since", metavar="T", type=explained(parse_time), help="count from T")
-    group.add_argument("--until", metavar="T", type=explained(parse_time), help="count up to T")
+    parser.add_argument("--by", choices=["user"], help="each user's GPU-hours, idle share and most GPU mem")
 
 
 def is_asked_for(arguments: argparse.Namespace) -> bool:
-    """Tell whether `--by` was given, and refuse the options that mean nothing without it."""
-    if not arguments.by and (arguments.csv or arguments.since is not None or arguments.until is not None):
-        raise UserError("--since, --until and --csv need --by user.")
+    """Tell whether `--by` was given, and refuse `--csv`, which means nothing without it."""
+    if arguments.csv and not arguments.by:
+        raise UserError("--csv needs --by user.")
     return bool(arguments.by)
 
 
@@ -36,7 +28,7 @@ def report(arguments: argparse.Namespace) -> str:
         raise UserError("--by user needs a recording's directory. Make one with: tuiwatch record DIR")
     if arguments.pid:
         raise UserError("--pid reports one job, and cannot go with --by user.")
-    usage = usage_by_user(arguments.source, arguments.since, arguments.until)
+    usage = usage_by_user(arguments.source, arguments.since, arguments.until, frozenset(arguments.gpu))
     if arguments.json:
         return json_text(usage_document(usage))
     if not arguments.csv:
@@ -44,12 +36,3 @@ def report(arguments: argparse.Namespace) -> str:
     for gap in usage.gaps:
         say(f"tuiwatch: {gap_words(gap)}.")
     return usage_csv(usage)
-
-
-def parse_time(text: str) -> float:
-    """Return the Unix time of an age or a date. A date is in local time, unless it has an offset."""
-    if (age_s := parse_age_s(text)) is not None:
-        return time.time() - age_s
-    with suppress(ValueError, OverflowError, OSError):
-        return datetime.fromisoformat(re.sub("Z$", "+00:00", text.strip())).timestamp()
-    raise ValueError(f"expected a time such as 2026-03-01, '2026-03-01 14:30' or 7d (ago), not {text[:40]!r}")

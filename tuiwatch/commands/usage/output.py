@@ -9,7 +9,7 @@ from tuiwatch.commands.usage.totals import Gap, Usage, UserUsage, hours
 from tuiwatch.render.table import Column, table
 from tuiwatch.render.text import BLANK, Row, clean, plain_text, rule, wrap
 from tuiwatch.render.words import as_text
-from tuiwatch.units import MIB, UNKNOWN, clock, date, decimal, duration, plural, size
+from tuiwatch.units import MIB, UNKNOWN, clock, date, decimal, duration, named_gpus, plural, size
 
 _MOST_GAPS = 20
 _REASONS = {
@@ -31,7 +31,8 @@ _CSV_COLUMNS: dict[str, Callable[[UserUsage], str]] = {
 
 def usage_text(usage: Usage, width: int, ascii_only: bool) -> str:
     hosts = clean(usage.hosts[0]) if len(usage.hosts) == 1 else plural(len(usage.hosts), "host")
-    rows = [rule(f"GPU use on {hosts}", width), *wrap(f"From {date(usage.since)} to {date(usage.until)}.", width)]
+    title = f"Use of {named_gpus(usage.gpus)}" if usage.gpus else "GPU use"
+    rows = [rule(f"{title} on {hosts}", width), *wrap(f"From {date(usage.since)} to {date(usage.until)}.", width)]
     if usage.label:
         rows += wrap(clean(usage.label), width)
     rows += [BLANK, *_users(usage.users, width), BLANK]
@@ -59,7 +60,7 @@ def _users(users: list[UserUsage], width: int) -> list[Row]:
         Column("User", lambda each: "(unknown)" if each.user is None else clean(each.user), left=True, least=9),
         Column("GPU-hours", lambda each: _hours(each.held_ticks)),
         Column("Idle", lambda each: UNKNOWN if each.idle_share is None else f"{each.idle_share:.0%}"),
-        Column("Peak memory", lambda each: size(each.peak_used_bytes)),
+        Column("Most GPU mem", lambda each: size(each.peak_used_bytes)),
     ]
     notes = []
     if any(each.shared_ticks for each in users):
@@ -81,6 +82,7 @@ def usage_document(usage: Usage) -> dict[str, Any]:
         "since": usage.since,
         "until": usage.until,
         "hosts": usage.hosts,
+        "gpus": sorted(usage.gpus) or None,
         "label": usage.label,
         "users": [_user(each) for each in usage.users],
         "gaps": [gap._asdict() for gap in usage.gaps],

@@ -107,6 +107,7 @@ class MemberTask(NamedTuple):
     whole_host: bool
     since: float
     until: float
+    gpus: frozenset[int]
 
 
 MemberReading = tuple[Stretch | None, str | None]
@@ -114,16 +115,22 @@ MemberReading = tuple[Stretch | None, str | None]
 
 
 def stretches(
-    recording: Recording, since: float, until: float, read_all: Callable[[list[MemberTask]], Iterable[MemberReading]]
+    recording: Recording,
+    since: float,
+    until: float,
+    gpus: frozenset[int],
+    read_all: Callable[[list[MemberTask]], Iterable[MemberReading]],
 ) -> Iterator[Stretch]:
     """Yield the stretches of a period. `read_all` applies `read` to the members that the index cannot answer for."""
     members, whole_host = recording.members_around(since, until), recording.header.is_whole_host
     for place in range(0, len(members), _BATCH):
         batch = [recording.member(number) for number in members[place : place + _BATCH]]
         # A stored peak may lie outside the period.
-        stored = [_stored(each) if since <= each.start and each.end <= until else None for each in batch]
+        stored = [_stored(each, gpus) if since <= each.start and each.end <= until else None for each in batch]
         tasks = [
-            MemberTask(each, whole_host, since, until) for each, known in zip(batch, stored, strict=True) if not known
+            MemberTask(each, whole_host, since, until, gpus)
+            for each, known in zip(batch, stored, strict=True)
+            if not known
         ]
         readings = iter(read_all(tasks))
         for member, stretch in zip(batch, stored, strict=True):
@@ -132,7 +139,7 @@ def stretches(
                 if damage:
                     recording.note_skipped(member, damage)
             if stretch:
-                yield stretch
+                yield _on_gpus(stretch, gpus) if gpus else stretch
 
 
 def usual_interval_s(recording: Recording) -> float:
@@ -156,7 +163,7 @@ def read(task: MemberTask) -> MemberReading:
 
 def _read(task: MemberTask, data: bytes, *, quickly: bool) -> MemberReading:
     decoder, by_s = MemberDecoder(data), task.member.moved_s
-    samples = Samples(whole_host=task.whole_host, since=task.since - by_s, until=task.until - by_s)
+    samples = Samples(whole_host=task.whole_host, since=task.since - by_s, until=task.until - by_s, gpus=task.gpus)
     for frame in _partial_frames(decoder.records()) if quickly else decoder.frames():
         samples.add(frame)
     if stretch := samples.stretch():
@@ -164,5 +171,17 @@ def _read(task: MemberTask, data: bytes, *, quickly: bool) -> MemberReading:
     return stretch, decoder.damage or (None if decoder.size else "it is cut")
 
 
-def _stored(member: StoredMember) -> Stretch | None:
-    return from_json(member.index_entry().get("usage"), member.start, member.end)
+def _stored(member: StoredMember, gpus: frozenset[int]) -> Stretch | None:
+    stretch = from_json(member.index_entry().get("usage"), member.start, member.end)
+    if stretch and gpus:
+        # A stored peak sums all of a user's GPUs.
+        users = {each.user for each in stretch.holdings if each.gpu in gpus}
+        if any(each.user in users and each.gpu not in gpus for each in stretch.holdings):
+            return None
+    return stretch
+
+
+def _on_gpus(stretch: Stretch, gpus: frozenset[int]) -> Stretch:
+    holdings = [each for each in stretch.holdings if each.gpu in gpus]
+    users = {each.user for each in holdings}
+    return stretch._replace(holdings=holdings, peaks=[peak for peak in stretch.peaks if peak[0] in users])

@@ -1,7 +1,6 @@
 """This module adds up a directory of recordings by user, and counts each tick of a host once."""
 
 import heapq
-import math
 import multiprocessing
 import os
 import re
@@ -15,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from tuiwatch.cli.console import say
+from tuiwatch.cli.period import When, coverage, require_gpus, settled, span_of
 from tuiwatch.commands.usage.stretches import MemberReading, MemberTask, read, stretches, usual_interval_s
 from tuiwatch.errors import UserError
 from tuiwatch.model.recording import TICKS_PER_S, Stretch, tick
@@ -65,6 +65,8 @@ class Usage:
     gaps: list[Gap]
     skipped: list[str] = field(default_factory=list)
     label: str | None = None
+    gpus: frozenset[int] = frozenset()
+    """Only these GPUs were counted, or all of them if this is empty."""
 
 
 def hours(ticks: int) -> float:
@@ -193,10 +195,11 @@ class HostTotals:
             spans.append([start, end])
 
 
-def usage_by_user(path: str, since: float | None, until: float | None) -> Usage:
+def usage_by_user(path: str, since: When, until: When, gpus: frozenset[int] = frozenset()) -> Usage:
     """Add up the recordings at `path`. Whatever is skipped is also told on stderr."""
     recordings, skipped = open_recordings(path)
-    start, end = _period(recordings, since, until)
+    start, end = _period(recordings, *settled(recordings, since, until))
+    require_gpus(recordings, gpus)
     hosts: dict[str, list[Recording]] = {}
     for recording in recordings:
         hosts.setdefault(recording.header.host.rpartition("@")[2], []).append(recording)
@@ -204,25 +207,28 @@ def usage_by_user(path: str, since: float | None, until: float | None) -> Usage:
     gaps: list[Gap] = []
     with _Readers() as readers:
         for host, own in sorted(hosts.items()):
-            parts = (placed(stretches(each, start, end, readers.read_all), usual_interval_s(each)) for each in own)
+            parts = (
+                placed(stretches(each, start, end, gpus, readers.read_all), usual_interval_s(each)) for each in own
+            )
             gaps += HostTotals(host, start, end, users).add_up(parts)
     skipped += [text for recording in recordings for text in recording.skipped]
     for text in skipped:
         say(f"tuiwatch: {text}.")
     ranked = sorted(users.values(), key=lambda each: (-each.held_ticks, each.user is None, each.user))
     label = next((each.header.label for each in recordings if each.header.label), None)
-    return Usage(start, end, sorted(hosts), ranked, gaps, skipped, label)
+    gaps = [gap for gap in gaps if not gpus or gap.gpu is None or gap.gpu in gpus]
+    return Usage(start, end, sorted(hosts), ranked, gaps, skipped, label, gpus)
 
 
 def _period(recordings: list[Recording], since: float | None, until: float | None) -> tuple[float, float]:
-    first, last = min(each.start for each in recordings), max(each.end for each in recordings)
-    now = max(time.time(), last)
-    if since is not None and since >= (math.inf if until is None else until):
-        raise UserError(f"--since, {date(since)}, is not before --until. A date alone means the start of that day.")
+    first, last = span_of(recordings)
+    now, covered = max(time.time(), last), coverage(recordings)
     if since is not None and since > now:
-        raise UserError(f"--since, {date(since)}, is in the future.")
+        raise UserError(f"--since, {date(since)}, is in the future. {covered}")
     if since is None and until is not None and until <= first:
-        raise UserError(f"--until, {date(until)}, is before the recordings begin, at {date(first)}.")
+        raise UserError(f"--until, {date(until)}, is before the recordings begin. {covered}")
+    if (since is not None and since > last) or (until is not None and until < first):
+        say(f"tuiwatch: nothing was recorded in that time. {covered}")
     if until is not None:
         return first if since is None else since, min(until, now)
     if since is None:
