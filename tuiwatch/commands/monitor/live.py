@@ -23,6 +23,7 @@ from tuiwatch.commands.record.recorder import FrameWatcher, Recorder, Recorders,
 from tuiwatch.model.frame import Cluster
 from tuiwatch.model.recording import Header
 from tuiwatch.recording.dates import with_starts_moved
+from tuiwatch.recording.running import ask_recorders
 from tuiwatch.system.files import create_new
 from tuiwatch.system.sampling import every
 
@@ -175,6 +176,7 @@ def watch_this_host(
             send_signal=None if preferences.readonly else partial(send_signal, identities),
             **_asking_actions(),
         )
+        ask_recorders(collector.continue_from)
         host = HostState(preferences, actions, rewind=Rewind())
         return _watch(
             ClusterState(preferences, save_snapshot, host), sample, interval_s, alert_settings, with_true_ages
