@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from itertools import zip_longest
 
-from tuiwatch.analysis.selection import owners_of
+from tuiwatch.analysis.selection import free_gpus, owners_of
 from tuiwatch.cli.output import needs_ascii, stdout_takes_colour
 from tuiwatch.cli.selection import names_hosts
 from tuiwatch.model.frame import Cluster, Frame, Node
@@ -18,7 +18,6 @@ from tuiwatch.render.words import known
 from tuiwatch.units import clock, mib
 
 _CODES = {"bold": "1", "dim": "2", "red": "31", "green": "32", "yellow": "33", "cyan": "36"}
-_FREE_SHARE = 0.05
 
 _Line = tuple[list[Span], Row]
 """A `_Line` is the cells that line up with those of other lines, and the words that follow them."""
@@ -82,6 +81,4 @@ def _owners(frame: Frame, gpu: Gpu) -> Row:
         return (*spans, ("(others)", "dim"))
     if spans:
         return spans
-    free, total = gpu.memory_free_bytes, gpu.memory_total_bytes
-    is_empty = free is not None and total and free >= (1 - _FREE_SHARE) * total and not gpu.utilization_percent
-    return row(("free", "bold green") if is_empty and gpu.processes_listed else ("(no owner seen)", "dim"))
+    return row(("free", "bold green") if gpu.index in free_gpus(frame) else ("(no owner seen)", "dim"))
