@@ -5,9 +5,9 @@ docs/plan.md lists, once the context and NCCL are taken off.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Literal
 
+from tuiwatch.model.frozen import frozen
 from tuiwatch.model.gpu import Gpu, Instance
 from tuiwatch.units import GIB, MIB
 
@@ -48,7 +48,7 @@ def visible(
     return chosen
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Allowance:
     context_bytes: int
     nccl_bytes: int

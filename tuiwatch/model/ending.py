@@ -3,9 +3,10 @@
 import re
 import signal
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
 
+from tuiwatch.model.frozen import frozen
 from tuiwatch.model.holders import SourceLine, ThreadStack
 
 LONGEST_WORK_S = 1800
@@ -18,7 +19,7 @@ def signal_name(number: int) -> str:
     return f"signal {number}"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Collective:
     """A `Collective` is a call of torch.distributed that a rank has begun, and that has not ended."""
 
@@ -32,7 +33,7 @@ class Collective:
     """The recorder holds this many calls from the same stack. A stray collective is a rare one."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class LoaderWorker:
     number: int | None
     pid: int
@@ -45,7 +46,7 @@ class LoaderWorker:
         return f"DataLoader worker{'' if self.number is None else f' {self.number}'} (PID {self.pid})"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Stall:
     since: float
     place: SourceLine | None = None
@@ -67,7 +68,7 @@ class Stall:
         return replace(self, is_doubtful=True) if now - self.since >= LONGEST_WORK_S else None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Ending:
     time: float
     error: str | None = None

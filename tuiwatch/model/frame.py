@@ -1,8 +1,9 @@
 """A `Frame` is one machine at one moment, with its processes. A `Cluster` is several machines."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from tuiwatch.model.frozen import frozen
 from tuiwatch.model.gpu import Driver, Gpu
 from tuiwatch.model.job import Allocator, Event, Group, Job
 
@@ -12,7 +13,7 @@ CONNECTING = "connecting"
 """This is a node's error until its first answer or failure."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class RamLimit:
     kind: str
     """This is `cgroup` or `machine`."""
@@ -21,7 +22,7 @@ class RamLimit:
     """This counts everything under the limit, except the page cache that the kernel can take back."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class RamGrowth:
     """A `RamGrowth` is sustained growth that will reach the limit."""
 
@@ -36,7 +37,7 @@ class RamGrowth:
         return self.job_bytes_per_s + self.workers_bytes_per_s
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class HostMemory:
     bytes: int
     """This is the RAM of the process and its workers, with each shared page counted once."""
@@ -48,7 +49,7 @@ class HostMemory:
     growth: RamGrowth | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class GpuUse:
     """A `GpuUse` is what one process holds on one GPU."""
 
@@ -63,7 +64,7 @@ class GpuUse:
         return self.kind != "G"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Owner:
     """An `Owner` is the container, pod or Slurm job that a process runs under."""
 
@@ -74,7 +75,7 @@ class Owner:
     runtime: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class OutsideCounters:
     """These counters are read from the memory of a process with no hook. Their peaks are since the job's last reset."""
 
@@ -85,7 +86,7 @@ class OutsideCounters:
     """This says why no counters could be read."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Process:
     pid: int
     user: str | None = None
@@ -155,7 +156,7 @@ class Process:
         return sorted(indices)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Host:
     name: str
     cpu_percent: float | None = None
@@ -167,7 +168,7 @@ class Host:
     """The averages are over 1, 5 and 15 minutes."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Frame:
     time: float
     host: Host
@@ -192,7 +193,7 @@ class Frame:
         return next((process for process in self.processes if process.pid == pid), None)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Node:
     target: str
     """This is the host's name as the user gave it."""

@@ -1,9 +1,9 @@
 """These types hold the driver's view of a GPU."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 from tuiwatch.errors import FAILED, UserError
+from tuiwatch.model.frozen import frozen
 
 GpuState = Literal["ok", "stale", "lost", "error"]
 
@@ -22,7 +22,7 @@ _XID_SOURCES = {
 }
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Driver:
     version: str | None = None
     cuda: str | None = None
@@ -36,7 +36,7 @@ class Driver:
             raise UserError(self.error or "", FAILED)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Instance:
     """An `Instance` is one MIG instance."""
 
@@ -46,7 +46,7 @@ class Instance:
     memory_used_bytes: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class GpuDetails:
     """These readings are taken only while someone looks at them."""
 
@@ -71,7 +71,7 @@ class GpuDetails:
     """The GPU slows down after this many more degrees. Newer GPUs give this and no slowdown temperature."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Activity:
     """This says how much of a GPU was at work between two samples. Utilisation only says whether any of it was."""
 
@@ -80,7 +80,7 @@ class Activity:
     memory_bandwidth_percent: float | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Xid:
     code: int
     time: float
@@ -96,13 +96,13 @@ class Xid:
         return self.source == "hardware" and self.code not in (92, 94)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Survivor:
     pid: int
     name: str = ""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Orphans:
     """This memory has outlived its process, because a child still has the device open."""
 
@@ -111,7 +111,7 @@ class Orphans:
     survivors: tuple[Survivor, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Gpu:
     index: int
     uuid: str | None = None

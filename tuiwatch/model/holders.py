@@ -1,13 +1,15 @@
 """These types hold a job's answers to `why` and `stacks`: the lines that made tensors, and the names that hold them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
+
+from tuiwatch.model.frozen import frozen
 
 SEARCH_PROCESS_NAME = b"tuiwatch-search"
 """This is the name of the forked copy of a job in which the hook searches for variables."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class SourceLine:
     file: str
     line: int
@@ -15,7 +17,7 @@ class SourceLine:
     code: str = ""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class TensorShape:
     """A `TensorShape` describes a tensor, and never its values."""
 
@@ -31,7 +33,7 @@ def main_input(inputs: Sequence[TensorShape]) -> TensorShape | None:
     return next((each for each in inputs if len(each.shape) > 1), inputs[0] if inputs else None)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class LibraryCall:
     """A `LibraryCall` is a frame beneath the user's line. One line's calls are listed as a tree, from the top."""
 
@@ -41,7 +43,7 @@ class LibraryCall:
     tensors: int
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class AllocationLine:
     """One line allocated these live tensors in one stage. With no place and no flag, they date from before tracing."""
 
@@ -55,7 +57,7 @@ class AllocationLine:
     """This entry stands for this many smaller lines."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Holder:
     """A `Holder` is a name that keeps tensors alive."""
 
@@ -76,7 +78,7 @@ class Holder:
     """This is set if its tensors are slices, which use only this much of what they keep alive."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Holders:
     """This is the result of one search for the names that hold a device's tensors."""
 
@@ -103,7 +105,7 @@ class Holders:
         return max(0, self.allocated_bytes - named)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Mark:
     """A `Mark` is the moment at which a stage began."""
 
@@ -113,13 +115,13 @@ class Mark:
     """This is an index into the trace's `backward_calls`."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Cost:
     traced_s: float = 0.0
     paused_s: float = 0.0
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Trace:
     """A `Trace` is what the hook knows of a traced stretch of a job, beyond PyTorch's snapshot of it."""
 
@@ -139,14 +141,14 @@ class Trace:
     """This maps a notebook's files to the names of their cells."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class FailedRequest:
     bytes: int
     free_bytes: int | None = None
     place: SourceLine | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Segments:
     """These figures describe what PyTorch has reserved at the end of a trace."""
 
@@ -158,13 +160,13 @@ class Segments:
     largest_free_bytes: int
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Point:
     allocated_bytes: int
     reserved_bytes: int
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class DeviceWhy:
     device: str
     peak_bytes: int | None = None
@@ -183,7 +185,7 @@ class DeviceWhy:
     optimizer_bytes: int = 0
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Why:
     subject: str
     """This says what was traced, or gives the file's name."""
@@ -193,14 +195,14 @@ class Why:
     notes: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ThreadStack:
     name: str
     frames: tuple[SourceLine, ...]
     """The innermost frame comes first."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ProcessStacks:
     pid: int
     threads: tuple[ThreadStack, ...] = ()

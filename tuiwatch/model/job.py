@@ -1,9 +1,9 @@
 """These types hold PyTorch's view of a job, as its hook reports it."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 from tuiwatch.model.ending import Ending, Stall
+from tuiwatch.model.frozen import frozen
 from tuiwatch.model.holders import AllocationLine, Holders, SourceLine, TensorShape
 from tuiwatch.model.layers import Model
 
@@ -18,7 +18,7 @@ SPAWNED = "--multiprocessing-fork"
 _BEFORE_LIMIT_S, _AFTER_LIMIT_S = 10, 180
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class StageTime:
     name: str
     """This is `data`, `forward`, `backward`, `optimizer`, `eval` if every step has one, or `other`."""
@@ -28,7 +28,7 @@ class StageTime:
     """This is the stage's length on the GPU's clock, idle gaps included. It is measured only on request."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Loader:
     """A `Loader` describes the DataLoader that training draws from."""
 
@@ -40,7 +40,7 @@ class Loader:
     """Loading takes this much CPU: all the workers', or with no workers, the job's own while it waits for a batch."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Timing:
     """A `Timing` is a typical recent step. Warm-up, an epoch's start and evaluations are left out."""
 
@@ -58,7 +58,7 @@ class Timing:
     """This share of the whole run was spent between epochs, not counting evaluation."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class StepTime:
     """A `StepTime` is the mean time of the steps since the previous point, up to this step."""
 
@@ -66,7 +66,7 @@ class StepTime:
     seconds: float
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Growth:
     """A `Growth` describes memory that rises steadily and is never given back."""
 
@@ -76,7 +76,7 @@ class Growth:
     """This is `step`, or `call` for a loop that calls the model and never steps."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Held:
     """These are the sizes that were counted on a device at one moment."""
 
@@ -87,7 +87,7 @@ class Held:
     kept_bytes: int = 0
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Allocator:
     """An `Allocator` is PyTorch's caching allocator on one device. Its peaks are the job's lifetime peaks."""
 
@@ -144,7 +144,7 @@ class Allocator:
         return self.peak_allocated_bytes if self.peak_without_trials_bytes is None else self.peak_without_trials_bytes
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Stage:
     """A `Stage` is one stage on one device. A job on no GPU has rows for `cpu`, with no peak."""
 
@@ -163,7 +163,7 @@ class Stage:
         return self.peak_allocated_bytes is not None and self.at_most_bytes is None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Neighbour:
     pid: int
     used_bytes: int | None = None
@@ -172,7 +172,7 @@ class Neighbour:
     """This is true if the job's own parent started the neighbour."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Weights:
     """These are the sizes of the models in use on one device, and what training them would add."""
 
@@ -185,7 +185,7 @@ class Weights:
     """These parameters need gradients, though no optimizer has them."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ForwardPass:
     """A `ForwardPass` sizes a model's call by the elements of its layers' outputs, without any logits."""
 
@@ -204,7 +204,7 @@ class ForwardPass:
     vocabulary: int = 0
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Batches:
     """`Batches` describes what the job has given to its model."""
 
@@ -220,7 +220,7 @@ class Batches:
     """This much stays between calls now and did not at the first, as the last call's outputs do."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Circumstances:
     """These facts tell how the memory came to be full."""
 
@@ -265,7 +265,7 @@ class Circumstances:
     """The source calls the same model this many more times before its backward."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Oom:
     """An `Oom` is the state of one device when a request failed."""
 
@@ -294,7 +294,7 @@ class Oom:
     """Under `throw_on_cudamalloc_oom`, PyTorch refused the request without emptying its cache."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Event:
     kind: str
     """This is `peak`, `mark` or `oom`."""
@@ -309,7 +309,7 @@ class Event:
     """At a peak, these are the tensors that the model was given."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Reading:
     """A `Reading` is one device's counters at a moment before the viewer attached."""
 
@@ -319,7 +319,7 @@ class Reading:
     reserved_bytes: int
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Pace:
     """A `Pace` is how fast a job steps. Its rates leave out the first steps, which warm up."""
 
@@ -331,7 +331,7 @@ class Pace:
     """The job gave no count, so its loader's batch size stands for one."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class EvalWithGrad:
     model: str
     kept_bytes: int | None = None
@@ -340,7 +340,7 @@ class EvalWithGrad:
     device: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class TrialReadings:
     """Only a trial of `tuiwatch fit` takes these readings."""
 
@@ -352,7 +352,7 @@ class TrialReadings:
     idle_optimizers: int = 0
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Group:
     """A `Group` is what the ranks of one distributed job have in common."""
 
@@ -362,7 +362,7 @@ class Group:
     """If the job keeps to one host, another job on another host may have the same key."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Job:
     pid: int
     """This is the PID that the job sees, which in a container is not the host's."""

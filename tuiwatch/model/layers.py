@@ -1,10 +1,12 @@
 """These types hold a model's layer map."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
+
+from tuiwatch.model.frozen import frozen
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Tensor:
     name: str
     """This is the tensor's name within its layer."""
@@ -24,7 +26,7 @@ class Tensor:
     """This is the full name of the tensor under which this one is counted."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Layer:
     """A `Layer` is a repeated block, or a module with tensors that lies outside every such block."""
 
@@ -55,7 +57,7 @@ class Layer:
         return sum(self.devices.values())
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Model:
     name: str
     layers: tuple[Layer, ...] = ()

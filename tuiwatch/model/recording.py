@@ -5,13 +5,15 @@ recordings of the same time are joined with `|`, so no time can count twice.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import NamedTuple
+
+from tuiwatch.model.frozen import frozen
 
 TICKS_PER_S = 10
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Header:
     host: str
     command: tuple[str, ...] = ()
@@ -28,7 +30,7 @@ class Header:
         return not (self.command or self.filtered)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class GpuDigest:
     index: int
     most_utilization_percent: int | None = None
@@ -40,7 +42,7 @@ class GpuDigest:
     """The GPU used this energy while a process was on it."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class DeviceDigest:
     device: str
     most_allocated_bytes: int = 0
@@ -48,7 +50,7 @@ class DeviceDigest:
     most_driver_bytes: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ProcessDigest:
     pid: int
     started: float | None
@@ -60,7 +62,7 @@ class ProcessDigest:
     devices: tuple[DeviceDigest, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Moment:
     """A `Moment` points to the first frame that shows a new peak, an OOM, a mark or a finding."""
 
@@ -71,7 +73,7 @@ class Moment:
     """This is the finding's own kind."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Digest:
     """A `Digest` holds the highs and totals of about a minute, so that a long recording need not be read whole."""
 

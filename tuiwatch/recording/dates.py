@@ -3,11 +3,12 @@
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
 from tuiwatch.model.frame import Frame
+from tuiwatch.model.frozen import frozen
 from tuiwatch.system.sampling import CLOCK_SLACK_S, uptime_s
 
 T = TypeVar("T")
@@ -18,7 +19,7 @@ _TRUSTED_AFTER_S = 3600
 _LONGEST_PAUSE_S = 30 * 86400
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class FileClock:
     """This ties a file's times to its recorder's uptime, which nobody can set."""
 

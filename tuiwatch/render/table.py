@@ -1,9 +1,9 @@
 """This module lays out tables that give up their least needed columns as the width shrinks."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from tuiwatch.model.frozen import frozen
 from tuiwatch.render.text import Row, Span, cells, crop, crop_start, fit, restyle, row
 from tuiwatch.units import UNKNOWN
 
@@ -14,7 +14,7 @@ Cell = str | Span | None
 _NARROWEST = 9
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Column(Generic[T]):
     title: str
     cell: Callable[[T], Cell] | None = None

@@ -10,10 +10,11 @@ pickled snapshot follow it. With `"ask": "stacks"`, the one reply has `stacks`.
 import os
 from collections import deque
 from contextlib import suppress
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields, replace
 from typing import Any
 
 from tuiwatch.model.ending import Ending
+from tuiwatch.model.frozen import frozen
 from tuiwatch.model.holders import ProcessStacks, Trace, Why
 from tuiwatch.model.job import Job
 from tuiwatch.wire.codec import MESSAGE_LIMIT_BYTES, LineBuffer, WireError, decode, decode_fields, dumps, loads, masked
@@ -97,14 +98,14 @@ def _body(line: bytes) -> dict[str, Any]:
     return body
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class HookRequest:
     version: int
     ask: str
     stage: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Reply:
     status: str | None = None
     refusal: str | None = None

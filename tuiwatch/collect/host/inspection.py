@@ -8,13 +8,13 @@ import signal
 import time
 from collections.abc import Collection, Hashable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
 from tuiwatch.collect.poller import Poller, Task
 from tuiwatch.masking import mask_command, mask_variable
 from tuiwatch.model.frame import Process
+from tuiwatch.model.frozen import frozen
 from tuiwatch.system import procfs
 
 Signal = Literal["INT", "TERM", "KILL"]
@@ -28,7 +28,7 @@ class RefusedError(Exception):
     """A request cannot be carried out, and the message tells the user why."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Identity:
     """An `Identity` names a process. Unlike a PID alone, it never comes to mean another."""
 
@@ -36,7 +36,7 @@ class Identity:
     started: float
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class TreeProcess:
     pid: int
     parent: int
@@ -45,12 +45,12 @@ class TreeProcess:
     rss_bytes: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ProcessTree:
     relatives: tuple[TreeProcess, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Environment:
     variables: tuple[tuple[str, str], ...]
     """These are the names and values, with secrets already masked."""

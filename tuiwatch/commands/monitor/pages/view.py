@@ -1,17 +1,17 @@
 """A `View` holds what the user has chosen to look at: the cursor, the order, the filter and the tags."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from tuiwatch.analysis.layers import LayerKey
 from tuiwatch.model.frame import Frame, Process
+from tuiwatch.model.frozen import frozen
 from tuiwatch.model.gpu import Gpu
 from tuiwatch.model.job import Allocator
 from tuiwatch.render.panes.processes import DEFAULT_SORT, listed
 from tuiwatch.render.text import clean
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class TreeView:
     cursor: LayerKey = ()
     opened: frozenset[LayerKey] = frozenset()
@@ -21,7 +21,7 @@ class TreeView:
     """Clearing the filter goes back to this view."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class View:
     pid: int | None = None
     gpu_index: int | None = None
