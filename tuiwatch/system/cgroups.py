@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable
+from functools import lru_cache
 
 MOUNTS = "/proc/self/mountinfo"
 VMSTAT = "/proc/vmstat"
@@ -42,7 +43,12 @@ def membership(pid: int) -> str:
 
 def folders(pid: int, controller: str) -> tuple[str, ...]:
     """Return the folder of a process's cgroup and then its ancestors', as far as they are mounted here."""
-    entries = (line.split(":", 2) for line in membership(pid).splitlines())
+    return _folders(membership(pid), read(MOUNTS), controller)
+
+
+@lru_cache(maxsize=8)
+def _folders(member_of: str, mounts: str, controller: str) -> tuple[str, ...]:
+    entries = (line.split(":", 2) for line in member_of.splitlines())
     paths = {name: entry[2] for entry in entries if len(entry) == 3 for name in entry[1].split(",")}
     is_v1 = controller in paths
     names = _names(paths.get(controller if is_v1 else "", ".."))
@@ -50,7 +56,7 @@ def folders(pid: int, controller: str) -> tuple[str, ...]:
     if ".." in names:
         return ()
     found: tuple[str, ...] = ()
-    for mount in re.finditer(r"^\S+ \S+ \S+ (\S+) (\S+) .* - (cgroup2?) \S+ (\S+)$", read(MOUNTS), re.MULTILINE):
+    for mount in re.finditer(r"^\S+ \S+ \S+ (\S+) (\S+) .* - (cgroup2?) \S+ (\S+)$", mounts, re.MULTILINE):
         root, point = _names(_unescaped(mount[1])), _unescaped(mount[2])
         has_controller = controller in mount[4].split(",") if is_v1 else mount[3] == "cgroup2"
         if has_controller and names[: len(root)] == root:

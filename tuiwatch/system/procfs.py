@@ -5,6 +5,7 @@ import pwd
 import re
 from collections.abc import Container, Iterable, Iterator, Mapping
 from enum import Enum, auto
+from functools import lru_cache
 from typing import NamedTuple
 
 ROOT = "/proc"
@@ -63,8 +64,14 @@ def read(path: str, limit: int = 4096) -> bytes:
 
 
 def stat(pid: int) -> Stat | None:
+    return _parsed_stat(read(f"{pid}/stat"))
+
+
+# A process that has slept since the last sample, as a notebook mostly has, gives the same line again.
+@lru_cache(maxsize=512)
+def _parsed_stat(line: bytes) -> Stat | None:
     # The name may itself hold spaces and brackets.
-    head, _, tail = read(f"{pid}/stat").rpartition(b")")
+    head, _, tail = line.rpartition(b")")
     fields = tail.split(None, 26)
     if len(fields) < 26:
         return None

@@ -4,7 +4,6 @@ import time
 from collections import deque
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
-from statistics import fmean
 from typing import NamedTuple
 
 from tuiwatch.collect.host.processes import ProcessFacts
@@ -56,7 +55,8 @@ class BusyGpus:
             known.stepping.extend([*known.since_step, now_percent] if is_in_time or _kept_pace(known, job) else [])
             known.step, known.stepped_at, known.since_step = job.step, job.time, []
         # The driver's figure lags, so the first samples of a pause may have counted.
-        return round(fmean(sorted(known.stepping)[len(known.stepping) // 5 :])) if known.stepping else None
+        counted = sorted(known.stepping)[len(known.stepping) // 5 :]
+        return round(sum(counted) / len(counted)) if counted else None
 
     def keep_only(self, pids: Collection[int]) -> None:
         self._by_pid = {pid: known for pid, known in self._by_pid.items() if pid in pids}
