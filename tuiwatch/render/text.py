@@ -6,8 +6,6 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import groupby, zip_longest
 
-from rich.cells import cell_len, set_cell_size
-
 Span = tuple[str, str]
 """A `Span` is text and its style, which is words from bold, dim, reverse, underline and the ANSI colours."""
 Row = tuple[Span, ...]
@@ -51,7 +49,11 @@ def _printable(char: str) -> str:
 
 
 def cells(text: str) -> int:
-    return len(text) if text.isascii() or _NARROW.issuperset(text) else cell_len(text)
+    if text.isascii() or _NARROW.issuperset(text):
+        return len(text)
+    from rich.cells import cell_len  # It is slow to import, and most frames have no unusual character.
+
+    return cell_len(text)
 
 
 def is_narrow(text: str) -> bool:
@@ -63,7 +65,13 @@ def crop(text: str, width: int) -> str:
     """Cut the text to at most `width` cells, ending in an ellipsis if anything was cut."""
     if cells(text) <= width:
         return text
-    return set_cell_size(text, width - 1) + "…" if width > 0 else ""
+    if width <= 0:
+        return ""
+    if is_narrow(text):
+        return text[: width - 1] + "…"
+    from rich.cells import set_cell_size
+
+    return set_cell_size(text, width - 1) + "…"
 
 
 def crop_start(text: str, width: int) -> str:
