@@ -6,7 +6,6 @@ from typing import NamedTuple
 from tuiwatch.analysis.findings.finding import Finding, gpus_of, hooked
 from tuiwatch.analysis.jobs import JobKey, job_key
 from tuiwatch.analysis.layers import OFF_GPU, cached_by_identity, folded_names
-from tuiwatch.analysis.oom.diagnosis import diagnose
 from tuiwatch.analysis.oom.shortage import EXPAND_SEGMENTS, defragment, latest_ooms, oom_events, outcome, where
 from tuiwatch.model.frame import Frame, Process
 from tuiwatch.model.gpu import Gpu
@@ -42,6 +41,8 @@ def oom_killed(frame: Frame) -> Iterator[Finding]:
 def oom(frame: Frame) -> Iterator[Finding]:
     """Find each device's latest failed request."""
     for process, job in hooked(frame):
+        from tuiwatch.analysis.oom.diagnosis import diagnose  # Only a hooked job needs this slow import.
+
         for name, event in reversed(latest_ooms(job).items()):
             device = job.device(name)
             count = max(device.ooms if device else 0, sum(each.device == name for each in oom_events(job)))
@@ -96,6 +97,8 @@ def near_cap(frame: Frame) -> Iterator[Finding]:
 def fragmentation(frame: Frame) -> Iterator[Finding]:
     """Find devices where cache in pieces has made a request fail, or made the allocator retry."""
     for process, job in hooked(frame):
+        from tuiwatch.analysis.oom.diagnosis import diagnose  # Only a hooked job needs this slow import.
+
         latest = latest_ooms(job)
         for device in job.devices:
             event = latest.get(device.device)

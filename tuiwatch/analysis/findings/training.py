@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from tuiwatch.analysis.findings.finding import Finding, gpus_of, hooked
-from tuiwatch.analysis.oom.diagnosis import diagnose
 from tuiwatch.analysis.oom.shortage import latest_ooms, stop_the_leak, where
 from tuiwatch.analysis.step_time import data_share
 from tuiwatch.model.frame import Frame, Process
@@ -31,6 +30,8 @@ def leak(frame: Frame) -> Iterator[Finding]:
                 high = max(device.allocated_bytes, device.recent_peak_bytes or 0)
                 left = max(0, limit - high) // growth.bytes_each
                 message += f": about {left:,} {unit}s until the limit of {size(limit)}"
+            from tuiwatch.analysis.oom.diagnosis import diagnose  # Only a hooked job needs this slow import.
+
             cure, more = stop_the_leak(unit), "Ignore this if you are filling a buffer on purpose."
             event = latest_ooms(job).get(device.device)
             if event and (found := diagnose(job, event)) and found.reason == "growth":

@@ -6,7 +6,6 @@ from dataclasses import replace
 from itertools import repeat
 from typing import Any, NamedTuple
 
-from tuiwatch.analysis.oom.need import batch_that_fits
 from tuiwatch.analysis.selection import UserTotal, on_gpus
 from tuiwatch.model.frame import Frame, HostMemory, Process
 from tuiwatch.model.job import Job
@@ -251,6 +250,8 @@ def budgets(job: Job, width: int) -> list[Row]:
 
 
 def batch_estimate(job: Job, width: int) -> list[Row]:
+    from tuiwatch.analysis.oom.need import batch_that_fits  # Only a hooked job needs this slow import.
+
     if not (job.batches and (fits := batch_that_fits(job))):
         return []
     text = f"{job.batches.size} now. An estimated {fits} would fit on a GPU that the job has to itself"
