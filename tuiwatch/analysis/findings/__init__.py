@@ -35,8 +35,17 @@ _MOST_SERIOUS_FIRST: tuple[Callable[[Frame], Iterable[Finding]], ...] = (
 )
 
 
+_latest: tuple[Frame | None, list[Finding]] = (None, [])
+
+
 def findings(frame: Frame) -> list[Finding]:
-    return [finding for rule in _MOST_SERIOUS_FIRST for finding in rule(frame)]
+    """Return the frame's findings. The latest are kept, since the screen, the history and alerts each ask for them."""
+    global _latest
+    judged, found = _latest
+    if judged is not frame:
+        found = [finding for rule in _MOST_SERIOUS_FIRST for finding in rule(frame)]
+        _latest = frame, found
+    return found.copy()
 
 
 class ClusterSummary(NamedTuple):
