@@ -1,10 +1,11 @@
 """This module lays out tables that give up their least needed columns as the width shrinks."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Generic, TypeVar
 
 from tuiwatch.model.frozen import frozen
-from tuiwatch.render.text import Row, Span, cells, crop, crop_start, fit, restyle, row
+from tuiwatch.render.text import BLANK, Row, Span, cells, crop, crop_start, fit, restyle, row
 from tuiwatch.units import UNKNOWN
 
 T = TypeVar("T")
@@ -41,15 +42,12 @@ class Layout(Generic[T]):
 
     def __init__(self, columns: Sequence[Column[T]], items: Sequence[T], width: int) -> None:
         self._columns, self._items = columns, items
-        given = [[column.cell(item) for item in items] if column.cell else [] for column in columns]
-        self._texts = [list(map(_span, own)) for own in given]
+        self._cells = [tuple(map(column.cell, items)) if column.cell else () for column in columns]
         wanted = [
-            min(column.most, max(len(column.title), column.room, *map(cells, {text for text, _ in own})))
-            if column.cell
-            else column.most
-            for column, own in zip(columns, self._texts, strict=True)
+            min(column.most, max(len(column.title), column.room, _widest(own))) if column.cell else column.most
+            for column, own in zip(columns, self._cells, strict=True)
         ]
-        for place, own in enumerate(given):
+        for place, own in enumerate(self._cells):
             if columns[place].if_known and None in own and not any(own):
                 wanted[place] = 0
         widths, gap = _widths(columns, wanted, width)
@@ -61,7 +59,7 @@ class Layout(Generic[T]):
         for place, room, end in self._places:
             column = self._columns[place]
             style = "bold underline" if marked and column.title == marked else "dim"
-            spans += [(_align(column.title, column, room), style), (end, "")]
+            spans += [(_align(column.title, room, column.left, column.keep_end, column.indented), style), (end, "")]
         return tuple(spans)
 
     def title_at(self, cell: int) -> str | None:
@@ -72,19 +70,23 @@ class Layout(Generic[T]):
 
     def row(self, item: T, number: int | None = None) -> Row:
         """Draw one item. `number` is its place among the items that set the widths, if it is one of them."""
-        spans: list[Span] = []
-        for place, room, end in self._places:
-            column = self._columns[place]
-            if column.draw:
-                spans += [*fit(column.draw(item, room), room), (end, "")]
-            elif column.cell:
-                text, style = _span(column.cell(item)) if number is None else self._texts[place][number]
-                spans.append((_align(text, column, room) + end, style))
-        return tuple(spans)
+        if number is not None:
+            return self._drawn([item], [own[number : number + 1] for own in self._cells])[0]
+        return self._drawn([item], [(column.cell(item),) if column.cell else () for column in self._columns])[0]
 
     def rows(self, marked: str = "") -> list[Row]:
         """Return the heading, and then a row for each item. The title `marked` is shown as the one that sorts."""
-        return [self.heading(marked), *(self.row(item, number) for number, item in enumerate(self._items))]
+        return [self.heading(marked), *self._drawn(self._items, self._cells)]
+
+    def _drawn(self, items: Sequence[T], given: Sequence[tuple[Cell, ...]]) -> list[Row]:
+        parts: list[Sequence[Row]] = []
+        for place, room, end in self._places:
+            column = self._columns[place]
+            if column.draw:
+                parts.append([(*fit(column.draw(item, room), room), (end, "")) for item in items])
+            elif column.cell:
+                parts.append(_aligned(given[place], room, end, column.left, column.keep_end, column.indented))
+        return [sum(pieces, BLANK) for pieces in zip(*parts, strict=True)] if parts else [BLANK] * len(items)
 
 
 def table(columns: Sequence[Column[T]], items: Sequence[T], width: int) -> list[Row]:
@@ -95,13 +97,24 @@ def _span(cell: Cell) -> Span:
     return (UNKNOWN, "") if cell is None else (cell, "") if isinstance(cell, str) else cell
 
 
-def _align(text: str, column: Column[T], room: int) -> str:
+# Most columns of a live table hold the same cells as in the frame before.
+@lru_cache(maxsize=64)
+def _widest(own: tuple[Cell, ...]) -> int:
+    return max([cells(_span(cell)[0]) for cell in set(own)], default=0)
+
+
+@lru_cache(maxsize=64)
+def _aligned(own: tuple[Cell, ...], room: int, end: str, *alignment: bool) -> Sequence[Row]:
+    return [((_align(text, room, *alignment) + end, style),) for text, style in map(_span, own)]
+
+
+def _align(text: str, room: int, left: bool, keep_end: bool, indented: bool) -> str:
     size = cells(text)
     if size > room:
-        lead = min(room, len(text) - len(text.lstrip(" +-"))) if column.indented else 0
-        text = text[:lead] + (crop_start if column.keep_end else crop)(text[lead:], room - lead)
+        lead = min(room, len(text) - len(text.lstrip(" +-"))) if indented else 0
+        text = text[:lead] + (crop_start if keep_end else crop)(text[lead:], room - lead)
         size = cells(text)
-    return text + " " * (room - size) if column.left else " " * (room - size) + text
+    return text + " " * (room - size) if left else " " * (room - size) + text
 
 
 def _widths(columns: Sequence[Column[T]], wanted: list[int], width: int) -> tuple[dict[int, int], str]:
