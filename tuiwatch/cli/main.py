@@ -11,7 +11,6 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from functools import partial
 from importlib import import_module
 from types import ModuleType
 
@@ -102,14 +101,12 @@ def parser_for(name: str | None) -> tuple[Parser, ModuleType]:
         usage=None if name else "%(prog)s [options]\n       %(prog)s COMMAND [options]",
         description=command.__doc__,
         epilog=epilog if name else f"{_command_list()}\n\n{epilog}",
-        formatter_class=partial(argparse.RawDescriptionHelpFormatter, width=80),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     if name is None:
         parser.add_argument("-V", "--version", action="version", version=f"tuiwatch {__version__}")
     command.configure(parser)
-    # Only now may help follow the terminal's width. Adding an option would have imported shutil to ask for it.
-    parser.formatter_class = argparse.RawDescriptionHelpFormatter
     return parser, command
 
 

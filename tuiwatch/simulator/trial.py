@@ -47,7 +47,10 @@ class Simulator(NamedTuple):
             "context_mib": card.context_mib,
             "cuda_capability": card.capability,
         }
-        (folder / "machine.ini").write_text(f"[driver]\nqueued_launches = {_QUEUED_LAUNCHES}\n[gpu]\n" + "".join(f"{key} = {value}\n" for key, value in figures.items()))
+        (folder / "machine.ini").write_text(
+            f"[driver]\nqueued_launches = {_QUEUED_LAUNCHES}\n[gpu]\n"
+            + "".join(f"{key} = {value}\n" for key, value in figures.items())
+        )
 
         def first(name: str, *entries: Path) -> str:
             return os.pathsep.join(filter(None, [*map(str, entries), given.get(name)]))
