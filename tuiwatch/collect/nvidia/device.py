@@ -4,8 +4,9 @@ import ctypes
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from ctypes import byref, c_uint
+from ctypes import byref, c_uint, c_ulonglong
 from dataclasses import replace
+from operator import itemgetter
 from struct import Struct
 from typing import NamedTuple
 
@@ -29,6 +30,10 @@ _ENTRY_16, _ENTRY_24, _ENTRY_32 = Struct("=I4xQ"), Struct("=I4xQ8x"), Struct("=I
 _LARGEST_ENTRY_BYTES = 32
 _MOST_ENTRIES = 1 << 16
 _IMPOSSIBLE_PIDS = (0, nvml.UNAVAILABLE_32)
+_SAMPLE_LISTS = ("nvmlDeviceGetProcessUtilization", "nvmlDeviceGetProcessesUtilizationInfo")
+_SAMPLE = Struct("=I4xQI12x")
+"""A sample of utilisation begins with a PID, a time and a share of the SMs."""
+_USUAL_SAMPLES = 256
 _SAMPLE_WINDOW_S = 1.5
 
 Sizes = dict[int, int | None]
@@ -138,8 +143,17 @@ class ProcessLister:
 
     def _load(self, calls: Calls) -> dict[int, int | None] | None:
         """Return the SM utilisation by PID. The driver leaves out idle processes."""
-        for name in ("nvmlDeviceGetProcessUtilization", "nvmlDeviceGetProcessesUtilizationInfo"):
-            samples = calls.ask(name, also=(int((time.time() - _SAMPLE_WINDOW_S) * 1e6),)) or ()
+        since_us = int((time.time() - _SAMPLE_WINDOW_S) * 1e6)
+        # pynvml would ask the driver twice, the first time only for the size.
+        buffer, count = ctypes.create_string_buffer(_USUAL_SAMPLES * _SAMPLE.size), c_uint(_USUAL_SAMPLES)
+        is_read = calls.call(_SAMPLE_LISTS[0], buffer, byref(count), c_ulonglong(since_us))
+        if is_read and count.value < _USUAL_SAMPLES:
+            entries = _SAMPLE.iter_unpack(ctypes.string_at(buffer, count.value * _SAMPLE.size))
+            return {pid: percent(share) for pid, _, share in sorted(entries, key=itemgetter(1))}
+        if calls.status == binding.NVML_ERROR_NOT_FOUND:
+            return {}
+        for name in _SAMPLE_LISTS:
+            samples = calls.ask(name, also=(since_us,)) or ()
             if calls.status in (nvml.OK, binding.NVML_ERROR_NOT_FOUND):
                 return {each.pid: percent(each.smUtil) for each in sorted(samples, key=lambda each: each.timeStamp)}
         return None
