@@ -2,13 +2,16 @@
 
 import os
 import re
-import socket
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import chain
+from typing import TYPE_CHECKING
 
 from tuiwatch.system import settings
+
+if TYPE_CHECKING:  # It is slow to import, and a viewer that finds no hook never needs it.
+    import socket
 
 SOCKET_SUFFIX = ".sock"
 LAST_STATE_SUFFIX = ".job.json"
@@ -87,11 +90,13 @@ def at_address(action: Callable[[str], None], path: str) -> None:
         os.close(directory)
 
 
-def connect(path: str, *, clear_stale: bool = True) -> socket.socket | None:
+def connect(path: str, *, clear_stale: bool = True) -> "socket.socket | None":
     """Return a non-blocking connection, or None if nobody listens there. `clear_stale` removes such a socket.
 
     A hook gives its socket this name only once it listens, so a refusal is final.
     """
+    import socket
+
     link = socket.socket(socket.AF_UNIX)
     link.setblocking(False)
     try:
@@ -105,8 +110,10 @@ def connect(path: str, *, clear_stale: bool = True) -> socket.socket | None:
     return link
 
 
-def peer(link: socket.socket) -> tuple[int, int]:
+def peer(link: "socket.socket") -> tuple[int, int]:
     """Return the peer's PID and user, as the kernel vouches. The PID is 0 if it is outside this namespace."""
+    import socket
+
     pid, user, _ = memoryview(link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)).cast("I")
     return pid, user
 

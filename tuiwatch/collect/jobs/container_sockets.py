@@ -6,17 +6,19 @@ left for the kernel to follow: it would resolve an absolute one against our root
 
 import errno
 import os
-import socket
 import stat
 import time
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tuiwatch.collect.host.processes import ProcessFacts, SocketHome
 from tuiwatch.collect.poller import Poller, Task
 from tuiwatch.system import paths, procfs
+
+if TYPE_CHECKING:
+    import socket
 
 SEARCH_PERIOD_S = 1.5
 
@@ -40,7 +42,7 @@ class Route(NamedTuple):
         """Tell whether the socket is in our own directories and bears this PID, as its job knows it."""
         return self.seen_by is None and os.path.basename(self.path).startswith(f"{pid}-")
 
-    def connect(self) -> socket.socket | None:
+    def connect(self) -> "socket.socket | None":
         if self.seen_by is None:
             return paths.connect(self.path)
         with suppress(OSError), _opened(self.seen_by, self.path) as file:

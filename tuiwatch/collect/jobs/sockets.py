@@ -1,13 +1,15 @@
-"""This module is the client of the hooks' sockets: it follows every job, or asks one a question."""
+"""This module is the client of the hooks' sockets: it follows every job, or asks one a question.
+
+`wire` and `socket` are slow to import, so they are imported only once a hook has been found.
+"""
 
 import select
-import socket
 import time
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tuiwatch.collect.jobs.container_sockets import Address, Route, own_routes, routes_toward
 from tuiwatch.model.ending import Ending
@@ -15,9 +17,11 @@ from tuiwatch.model.job import Job
 from tuiwatch.system import paths, procfs
 from tuiwatch.system.procfs import ProcessState, state_of
 from tuiwatch.units import duration
-from tuiwatch.wire.codec import WireError
-from tuiwatch.wire.jobs import JobReader, Reply, read_last_state
-from tuiwatch.wire.last_moments import with_last_moments
+
+if TYPE_CHECKING:
+    import socket
+
+    from tuiwatch.wire.jobs import Reply
 
 FIRST_MESSAGE_S = 2.0
 SILENCE_S = 10.0
@@ -54,8 +58,10 @@ class HookedJob(NamedTuple):
 class HookConnection:
     """A `HookConnection` either follows a job with `drain`, and sends nothing, or puts one request with `ask`."""
 
-    def __init__(self, connection: socket.socket, earlier: "HookConnection | None" = None) -> None:
+    def __init__(self, connection: "socket.socket", earlier: "HookConnection | None" = None) -> None:
         """Keep the job and the fault of an `earlier` connection to the same process, until there is news."""
+        from tuiwatch.wire.jobs import JobReader
+
         self.connection: socket.socket | None = connection
         self.peer_pid = paths.peer(connection)[0]
         stat = procfs.stat(self.peer_pid) if self.peer_pid else None
@@ -101,6 +107,8 @@ class HookConnection:
 
     def drain(self, *, beyond_share: bool = False) -> bool:
         """Take what has arrived, up to this sample's share or one chunk more. Return whether anything had."""
+        from tuiwatch.wire.codec import WireError
+
         before = self._bytes
         while self.connection and (self._bytes < _BYTES_PER_SAMPLE or (beyond_share and self._bytes == before)):
             try:
@@ -115,7 +123,7 @@ class HookConnection:
                 self._break("the hook sends too much data")
         return self._bytes > before
 
-    def ask(self, request: bytes, patience_s: float) -> Iterator[Reply]:
+    def ask(self, request: bytes, patience_s: float) -> Iterator["Reply"]:
         """Send a request, and yield the replies. It ends only by TimeoutError, another OSError or WireError.
 
         The first reply must come within `patience_s`. After it, the job's own lines show that the hook is at work.
@@ -123,7 +131,7 @@ class HookConnection:
         while self.job is None:
             self._await_data(GREETING_S)
         assert self.connection
-        replies = self._reader.replies = deque[Reply]()
+        replies = self._reader.replies = deque["Reply"]()
         self.connection.sendall(request)
         deadline = time.monotonic() + patience_s
         while not replies:
@@ -142,6 +150,8 @@ class HookConnection:
         return bytes(memoryview(snapshot)[:size_bytes])
 
     def close(self) -> None:
+        from tuiwatch.wire.jobs import JobReader
+
         if self.connection:
             self.connection.close()
             self.connection = None
@@ -244,6 +254,10 @@ def _after_vanishing(job: Job) -> Job:
 
     A job that terminates a helper says so in the helper's last state, which another user's viewer cannot read.
     """
+    from tuiwatch.wire.codec import WireError
+    from tuiwatch.wire.jobs import read_last_state
+    from tuiwatch.wire.last_moments import with_last_moments
+
     is_killed = not job.is_helper
     if path := paths.last_state_of(job.pid, job.start_ticks):
         with suppress(OSError, WireError):
