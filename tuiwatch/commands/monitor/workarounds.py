@@ -13,6 +13,7 @@ import os
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 from operator import ne, or_
 from typing import Any
 
@@ -42,16 +43,26 @@ def changed_cells(old: Sequence[Row], new: Sequence[Row], corner: Offset) -> Ite
         differing = list(map(ne, was, now))
         first = differing.index(True) if True in differing else 0
         last = len(now) - differing[::-1].index(True) if len(was) == len(now) else None
-        (old_text, old_styles), (text, styles) = _cells(was[first:last]), _cells(now[first:last])
-        if len(old_text) != len(text) or not is_narrow(old_text + text):
+        if (runs := _changed_runs(was[first:last], now[first:last])) is None:
             yield y, corner.x, now
             continue
-        differs, left = map(ne, old_text, text), corner.x + row_width(now[:first])
-        if styles != old_styles:
-            differs = map(or_, differs, map(ne, old_styles, styles))
-        for run in _CHANGED_RUN.finditer(bytes(differs)):
-            start, end = run.span()
-            yield y, left + start, joined_runs(text[start:end], styles[start:end])
+        left = corner.x + row_width(now[:first])
+        for start, spans in runs:
+            yield y, left + start, spans
+
+
+# The same change, such as from 97% to 98%, comes again and again.
+@lru_cache(maxsize=256)
+def _changed_runs(was: Row, now: Row) -> Sequence[tuple[int, Row]] | None:
+    """Return each run of cells that differ, with its column, or None if the cells cannot be paired."""
+    (old_text, old_styles), (text, styles) = _cells(was), _cells(now)
+    if len(old_text) != len(text) or not is_narrow(old_text + text):
+        return None
+    differs = map(ne, old_text, text)
+    if styles != old_styles:
+        differs = map(or_, differs, map(ne, old_styles, styles))
+    runs = (run.span() for run in _CHANGED_RUN.finditer(bytes(differs)))
+    return [(start, joined_runs(text[start:end], styles[start:end])) for start, end in runs]
 
 
 def _cells(row: Row) -> tuple[str, list[str]]:
