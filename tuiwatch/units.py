@@ -101,8 +101,10 @@ def date(seconds: float) -> str:
 
 def ranges(numbers: Iterable[int]) -> str:
     """Write numbers as `0-3,6`."""
+    if len(ordered := sorted(numbers)) == 1:
+        return str(ordered[0])
     runs: list[list[int]] = []
-    for number in sorted(numbers):
+    for number in ordered:
         if runs and number == runs[-1][1] + 1:
             runs[-1][1] = number
         else:

@@ -150,6 +150,8 @@ class Process:
     @property
     def gpu_indices(self) -> list[int]:
         """Return the GPUs on which the driver lists the process, or its hook reports it."""
+        if len(self.gpus) == 1 and not self.job:
+            return [self.gpus[0].index]
         indices = {use.index for use in self.gpus}
         if self.job:
             indices.update(device.gpu_index for device in self.job.devices if device.gpu_index is not None)

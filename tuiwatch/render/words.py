@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from typing import TypeVar
 
 from tuiwatch.model.ending import CRASHES, Ending
@@ -30,6 +31,7 @@ _ABRUPT_CAUSES = {
 }
 
 
+@lru_cache(maxsize=1024, typed=True)
 def known(value: object, unit: str = "") -> str:
     if value is None:
         return UNKNOWN

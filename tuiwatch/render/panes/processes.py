@@ -41,6 +41,8 @@ def sm_percent(process: Process) -> int | None:
 
 
 def kinds(process: Process) -> str:
+    if len(process.gpus) == 1 and "+" not in process.gpus[0].kind:
+        return process.gpus[0].kind
     return "+".join(sorted({kind for use in process.gpus for kind in use.kind.split("+")}))
 
 
