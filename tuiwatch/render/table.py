@@ -13,6 +13,8 @@ Cell = str | Span | None
 """A cell is None if its figure is unknown, and is then drawn as N/A."""
 
 _NARROWEST = 9
+_steady: dict[str, tuple[Sequence[object], tuple[Cell, ...]]] = {}
+"""This holds the latest items and cells of each steady column, by its title."""
 
 
 @frozen
@@ -29,6 +31,8 @@ class Column(Generic[T]):
     spare: int = 0
     """The column with the highest number is dropped first, and one with 0 never is."""
     keep_end: bool = False
+    steady: bool = False
+    """The cell depends on its frozen item alone, so it is kept for as long as the item keeps its row."""
     indented: bool = False
     """A tree's indent and mark stay when the name is cut."""
     room: int = 0
@@ -42,7 +46,7 @@ class Layout(Generic[T]):
 
     def __init__(self, columns: Sequence[Column[T]], items: Sequence[T], width: int) -> None:
         self._columns, self._items = columns, items
-        self._cells = [tuple(map(column.cell, items)) if column.cell else () for column in columns]
+        self._cells = [_cells_of(column, items) for column in columns]
         wanted = [
             min(column.most, max(len(column.title), column.room, _widest(own))) if column.cell else column.most
             for column, own in zip(columns, self._cells, strict=True)
@@ -91,6 +95,17 @@ class Layout(Generic[T]):
 
 def table(columns: Sequence[Column[T]], items: Sequence[T], width: int) -> list[Row]:
     return Layout(columns, items, width).rows()
+
+
+def _cells_of(column: Column[T], items: Sequence[T]) -> tuple[Cell, ...]:
+    if (cell := column.cell) is None:
+        return ()
+    if not column.steady:
+        return tuple(map(cell, items))
+    earlier, kept = _steady.get(column.title, ((), ()))
+    own = [old if item is was else cell(item) for item, was, old in zip(items, earlier, kept, strict=False)]
+    _, made = _steady[column.title] = tuple(items), (*own, *map(cell, items[len(own) :]))
+    return made
 
 
 def _span(cell: Cell) -> Span:

@@ -160,6 +160,7 @@ def process_layout(
     """Lay out the table. The column named `sort` is never dropped for room, and `shift` scrolls the commands."""
 
     def column(title: str, cell: Callable[[Process], Cell], spare: int, **options: Any) -> Column[Process]:
+        options["steady"] = not shift and title not in ("Age", "Idle")  # Those two depend on the time too.
         options.setdefault("if_known", title != sort)
         return Column(title, cell, spare=0 if title == sort else spare, **options)
 
