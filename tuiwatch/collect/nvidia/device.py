@@ -46,6 +46,7 @@ class Xids:
         self.recent: tuple[Xid, ...] = ()
         self._system = Calls()
         self._events: object = None
+        self._event = binding.c_nvmlEventData_t()
 
     def listen(self, calls: Calls) -> None:
         self.close()
@@ -56,7 +57,7 @@ class Xids:
                 self.close()
 
     def read(self) -> None:
-        event, now = binding.c_nvmlEventData_t(), time.time()
+        event, now = self._event, time.time()
         name = "nvmlEventSetWait_v2" if exists("nvmlEventSetWait_v2") else "nvmlEventSetWait"
         with suppress(GpuLost):
             for _ in range(_MOST_XIDS_A_POLL if self._events else 0):
@@ -64,7 +65,7 @@ class Xids:
                     break
                 others = (each for each in self.recent if each.code != event.eventData)
                 self.recent = (*others, Xid(event.eventData, now))
-        self.recent = tuple(each for each in self.recent if now - each.time <= _XID_KEPT_S)
+        self.recent = self.recent and tuple(each for each in self.recent if now - each.time <= _XID_KEPT_S)
 
     def close(self) -> None:
         events, self._events = self._events, None
@@ -88,6 +89,7 @@ class ProcessLister:
     def __init__(self, index: int) -> None:
         self._index = index
         self._buffer = ctypes.create_string_buffer(128 * _LARGEST_ENTRY_BYTES)
+        self._layouts = ("_v3", _newest_layout()), ("_v2", _ENTRY_24), ("", _ENTRY_16)
         self._empty_kinds: set[str] = set()
         self._uses: dict[int, GpuUse] = {}
 
@@ -121,7 +123,7 @@ class ProcessLister:
                 use = GpuUse(self._index, size, share, kind)
             uses[pid] = use
         self._uses = uses
-        unmatched_work = any(share and pid not in kinds for pid, share in (load or {}).items())
+        unmatched_work = load is not None and any(map(load.get, load.keys() - kinds.keys()))
         # Only a driver that runs on Windows has a driver model.
         under_wsl = None in sizes.values() and calls.call("nvmlDeviceGetDriverModel", byref(c_uint()), byref(c_uint()))
         return Listing(uses, bool(garbled), error, unmatched_work, under_wsl)
@@ -135,7 +137,7 @@ class ProcessLister:
         return sizes if lists else None
 
     def _entries(self, calls: Calls, name: str) -> Iterator[tuple[int, ...]] | None:
-        for suffix, layout in (("_v3", _newest_layout()), ("_v2", _ENTRY_24), ("", _ENTRY_16)):
+        for suffix, layout in self._layouts:
             entries = self._fetch(calls, name + suffix, layout)
             if calls.status != nvml.NOT_SUPPORTED:
                 return entries
@@ -291,7 +293,7 @@ class Device:
             memory_utilization_percent=memory_utilization,
             temperature_c=nvml.temperature_c(calls),
             power_w=nvml.power_w(calls),
-            fan_percent=calls.number("nvmlDeviceGetFanSpeed"),
+            fan_percent=calls.plain_number("nvmlDeviceGetFanSpeed"),
             pstate=nvml.pstate(calls),
             throttle_reasons=nvml.throttle_reasons(calls),
             instances=tuple(map(_instance, self._mig_instances)),

@@ -1,7 +1,8 @@
 """This module is the one guarded path into NVML, and takes single readings, each with its fallback for old drivers.
 
 `Calls.ask` uses pynvml's wrappers. `Calls.call` goes to the library itself, for the few things that they get wrong:
-they refuse text that is not UTF-8, and never fall back on an older symbol.
+they refuse text that is not UTF-8, and never fall back on an older symbol. It is also for the readings of every
+sample, where the wrappers cost more than the calls.
 """
 
 import ctypes
@@ -118,15 +119,21 @@ class Calls:
         answer = self.ask(name, *select)
         return known(answer[0] if isinstance(answer, list) else answer)
 
+    def plain_number(self, name: str, kind: type[ctypes.c_uint | ctypes.c_ulonglong] = ctypes.c_uint) -> int | None:
+        """Return a reading for which the library only fills in one number."""
+        answer = kind()
+        return known(answer.value) if self.call(name, ctypes.byref(answer)) else None
+
     def text(self, name: str) -> str | None:
         buffer = ctypes.create_string_buffer(_TEXT_BYTES)
         return (buffer.value.decode("utf-8", "replace") or None) if self.call(name, buffer, _TEXT_BYTES) else None
 
     def _note(self, key: object, status: int) -> None:
-        self.status = NOT_SUPPORTED if status in _PERMANENT else status
+        self.status = status
         if status == OK:
             self.successes += 1
         elif status in _PERMANENT:
+            self.status = NOT_SUPPORTED
             self._unsupported.add(key)
         elif status in (binding.NVML_ERROR_GPU_IS_LOST, binding.NVML_ERROR_RESET_REQUIRED):
             raise GpuLost(status)
@@ -171,15 +178,16 @@ def memory(calls: Calls) -> GpuMemory:
     # The older call counts the driver's share as used, so it must not stand in for a passing failure.
     if calls.status == NOT_SUPPORTED:
         info = calls.ask("nvmlDeviceGetMemoryInfo")
-    if info is None or info.total == 0:
+    if info is None or (total_bytes := info.total) == 0:
         return GpuMemory(absent=calls.status in (OK, NOT_SUPPORTED))
-    return GpuMemory(known(info.total), known(info.used), known(getattr(info, "reserved", None)))
+    return GpuMemory(known(total_bytes), known(info.used), known(getattr(info, "reserved", None)))
 
 
 def utilization_percent(calls: Calls) -> tuple[int | None, int | None]:
     """Return the utilisation of the GPU, and of its memory bus."""
-    rates = calls.ask("nvmlDeviceGetUtilizationRates")
-    return (percent(rates.gpu), percent(rates.memory)) if rates else (None, None)
+    rates = (ctypes.c_uint * 2)()
+    is_read = calls.call("nvmlDeviceGetUtilizationRates", rates)
+    return (percent(rates[0]), percent(rates[1])) if is_read else (None, None)
 
 
 def percent(reading: int | None) -> int | None:
@@ -195,18 +203,18 @@ def temperature_c(calls: Calls) -> int | None:
 
 
 def power_w(calls: Calls) -> float | None:
-    return _watts(calls.number("nvmlDeviceGetPowerUsage"))
+    return _watts(calls.plain_number("nvmlDeviceGetPowerUsage"))
 
 
 def pstate(calls: Calls) -> int | None:
-    state = calls.number("nvmlDeviceGetPerformanceState")
+    state = calls.plain_number("nvmlDeviceGetPerformanceState")
     return state if state is not None and state <= 15 else None
 
 
 def throttle_reasons(calls: Calls) -> tuple[str, ...] | None:
-    bits = calls.number("nvmlDeviceGetCurrentClocksEventReasons")
+    bits = calls.plain_number("nvmlDeviceGetCurrentClocksEventReasons", ctypes.c_ulonglong)
     if calls.status == NOT_SUPPORTED:
-        bits = calls.number("nvmlDeviceGetCurrentClocksThrottleReasons")
+        bits = calls.plain_number("nvmlDeviceGetCurrentClocksThrottleReasons", ctypes.c_ulonglong)
     return None if bits is None else _reasons(bits)
 
 
