@@ -26,8 +26,8 @@ from textual.message import Message
 from tuiwatch.commands.monitor.terminal import Piece, Terminal, escapes_for
 from tuiwatch.render.text import Row, is_narrow, joined_runs, row_width
 
-# Moving the cursor costs more than sending two unchanged cells again.
-_CHANGED_RUN = re.compile(rb"\x01(?:\x00{0,2}\x01)*")
+# Moving the cursor costs about as much as sending five unchanged cells again.
+_CHANGED_RUN = re.compile(rb"\x01(?:\x00{0,5}\x01)*")
 # tmux sends an Esc together with the next key, and Textual would drop it. Respelled, it is parsed at once.
 _LONE_ESCAPE, _ESCAPE_KEY = re.compile(r"\x1b(?![\[O].)", re.DOTALL), "\x1b[27u"
 _UNFINISHED = re.compile(r"(\x1b[\[O]?)?\Z")
