@@ -34,6 +34,7 @@ _ABRUPT_CAUSES = {
 }
 
 
+@lru_cache(maxsize=1024, typed=True)
 def known(value: object, unit: str = "") -> str:
     if value is None:
         return UNKNOWN

@@ -4,8 +4,9 @@ import ctypes
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from ctypes import byref, c_uint
+from ctypes import byref, c_uint, c_ulonglong
 from dataclasses import replace
+from operator import itemgetter
 from struct import Struct
 from typing import NamedTuple
 
@@ -29,6 +30,10 @@ _ENTRY_16, _ENTRY_24, _ENTRY_32 = Struct("=I4xQ"), Struct("=I4xQ8x"), Struct("=I
 _LARGEST_ENTRY_BYTES = 32
 _MOST_ENTRIES = 1 << 16
 _IMPOSSIBLE_PIDS = (0, nvml.UNAVAILABLE_32)
+_SAMPLE_LISTS = ("nvmlDeviceGetProcessUtilization", "nvmlDeviceGetProcessesUtilizationInfo")
+_SAMPLE = Struct("=I4xQI12x")
+"""A sample of utilisation begins with a PID, a time and a share of the SMs."""
+_USUAL_SAMPLES = 256
 _SAMPLE_WINDOW_S = 1.5
 
 Sizes = dict[int, int | None]
@@ -41,6 +46,7 @@ class Xids:
         self.recent: tuple[Xid, ...] = ()
         self._system = Calls()
         self._events: object = None
+        self._event = binding.c_nvmlEventData_t()
 
     def listen(self, calls: Calls) -> None:
         self.close()
@@ -51,7 +57,7 @@ class Xids:
                 self.close()
 
     def read(self) -> None:
-        event, now = binding.c_nvmlEventData_t(), time.time()
+        event, now = self._event, time.time()
         name = "nvmlEventSetWait_v2" if exists("nvmlEventSetWait_v2") else "nvmlEventSetWait"
         with suppress(GpuLost):
             for _ in range(_MOST_XIDS_A_POLL if self._events else 0):
@@ -59,7 +65,7 @@ class Xids:
                     break
                 others = (each for each in self.recent if each.code != event.eventData)
                 self.recent = (*others, Xid(event.eventData, now))
-        self.recent = tuple(each for each in self.recent if now - each.time <= _XID_KEPT_S)
+        self.recent = self.recent and tuple(each for each in self.recent if now - each.time <= _XID_KEPT_S)
 
     def close(self) -> None:
         events, self._events = self._events, None
@@ -83,6 +89,7 @@ class ProcessLister:
     def __init__(self, index: int) -> None:
         self._index = index
         self._buffer = ctypes.create_string_buffer(128 * _LARGEST_ENTRY_BYTES)
+        self._layouts = ("_v3", _newest_layout()), ("_v2", _ENTRY_24), ("", _ENTRY_16)
         self._empty_kinds: set[str] = set()
         self._uses: dict[int, GpuUse] = {}
 
@@ -116,7 +123,7 @@ class ProcessLister:
                 use = GpuUse(self._index, size, share, kind)
             uses[pid] = use
         self._uses = uses
-        unmatched_work = any(share and pid not in kinds for pid, share in (load or {}).items())
+        unmatched_work = load is not None and any(map(load.get, load.keys() - kinds.keys()))
         # Only a driver that runs on Windows has a driver model.
         under_wsl = None in sizes.values() and calls.call("nvmlDeviceGetDriverModel", byref(c_uint()), byref(c_uint()))
         return Listing(uses, bool(garbled), error, unmatched_work, under_wsl)
@@ -130,7 +137,7 @@ class ProcessLister:
         return sizes if lists else None
 
     def _entries(self, calls: Calls, name: str) -> Iterator[tuple[int, ...]] | None:
-        for suffix, layout in (("_v3", _newest_layout()), ("_v2", _ENTRY_24), ("", _ENTRY_16)):
+        for suffix, layout in self._layouts:
             entries = self._fetch(calls, name + suffix, layout)
             if calls.status != nvml.NOT_SUPPORTED:
                 return entries
@@ -138,8 +145,17 @@ class ProcessLister:
 
     def _load(self, calls: Calls) -> dict[int, int | None] | None:
         """Return the SM utilisation by PID. The driver leaves out idle processes."""
-        for name in ("nvmlDeviceGetProcessUtilization", "nvmlDeviceGetProcessesUtilizationInfo"):
-            samples = calls.ask(name, also=(int((time.time() - _SAMPLE_WINDOW_S) * 1e6),)) or ()
+        since_us = int((time.time() - _SAMPLE_WINDOW_S) * 1e6)
+        # pynvml would ask the driver twice, the first time only for the size.
+        buffer, count = ctypes.create_string_buffer(_USUAL_SAMPLES * _SAMPLE.size), c_uint(_USUAL_SAMPLES)
+        is_read = calls.call(_SAMPLE_LISTS[0], buffer, byref(count), c_ulonglong(since_us))
+        if is_read and count.value < _USUAL_SAMPLES:
+            entries = _SAMPLE.iter_unpack(ctypes.string_at(buffer, count.value * _SAMPLE.size))
+            return {pid: percent(share) for pid, _, share in sorted(entries, key=itemgetter(1))}
+        if calls.status == binding.NVML_ERROR_NOT_FOUND:
+            return {}
+        for name in _SAMPLE_LISTS:
+            samples = calls.ask(name, also=(since_us,)) or ()
             if calls.status in (nvml.OK, binding.NVML_ERROR_NOT_FOUND):
                 return {each.pid: percent(each.smUtil) for each in sorted(samples, key=lambda each: each.timeStamp)}
         return None
@@ -277,7 +293,7 @@ class Device:
             memory_utilization_percent=memory_utilization,
             temperature_c=nvml.temperature_c(calls),
             power_w=nvml.power_w(calls),
-            fan_percent=calls.number("nvmlDeviceGetFanSpeed"),
+            fan_percent=calls.plain_number("nvmlDeviceGetFanSpeed"),
             pstate=nvml.pstate(calls),
             throttle_reasons=nvml.throttle_reasons(calls),
             instances=tuple(map(_instance, self._mig_instances)),

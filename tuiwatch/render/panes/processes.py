@@ -7,7 +7,6 @@ from functools import partial
 from itertools import repeat
 from typing import Any, NamedTuple
 
-from tuiwatch.analysis.oom.need import batch_that_fits
 from tuiwatch.analysis.selection import UserTotal, on_gpus
 from tuiwatch.model.frame import Frame, HostMemory, Process
 from tuiwatch.model.job import Job
@@ -61,6 +60,8 @@ def sm_percent(process: Process) -> int | None:
 
 
 def kinds(process: Process) -> str:
+    if len(process.gpus) == 1 and "+" not in process.gpus[0].kind:
+        return process.gpus[0].kind
     return "+".join(sorted({kind for use in process.gpus for kind in use.kind.split("+")}))
 
 
@@ -218,6 +219,7 @@ def process_layout(
     """Lay out the table. The column named `sort` is never dropped for room, and `shift` scrolls the commands."""
 
     def column(title: str, cell: Callable[[Process], Cell], spare: int, **options: Any) -> Column[Process]:
+        options["steady"] = not shift and title not in ("Age", "Idle")  # Those two depend on the time too.
         options.setdefault("if_known", title != sort)
         return Column(title, cell, spare=0 if title == sort else spare, **options)
 
@@ -321,6 +323,8 @@ def budgets(job: Job, width: int) -> list[Row]:
 
 
 def batch_estimate(job: Job, width: int) -> list[Row]:
+    from tuiwatch.analysis.oom.need import batch_that_fits  # Only a hooked job needs this slow import.
+
     if not (job.batches and (fits := batch_that_fits(job))):
         return []
     text = f"{job.batches.size} now. An estimated {fits} would fit on a GPU that the job has to itself"
