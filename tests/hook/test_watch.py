@@ -75,7 +75,7 @@ def test_a_job_on_the_cpu_shows_its_layers_and_follows_its_models(script):
 
 
 @needs("accelerate", "transformers")
-def test_a_70b_model_on_six_cards_is_mapped_to_the_byte_and_fits_one_small_screen(machine, script):
+def test_a_70b_model_on_six_cards_is_mapped_to_the_byte_on_a_small_screen(machine, script):
     node = machine("rtx3090x6")
     job = script(PLACED_70B + "pause()", node.env(cuda=True))
     job.next()
@@ -92,10 +92,13 @@ def test_a_70b_model_on_six_cards_is_mapped_to_the_byte_and_fits_one_small_scree
     names = ["model.embed_tokens", *(f"model.layers.{n}" for n in range(80)), "model.norm", "lm_head"]
     assert [layer["name"] for layer in model["layers"]] == names
     with Terminal(env=node.env()) as terminal:
-        terminal.wait_for("Layers")
+        terminal.wait_for("Layer map")
         terminal.press("l")
-        terminal.wait_for("22848.45")
+        terminal.wait_for("22848.44")
         lines = terminal.text.splitlines()
+        terminal.press("end")
+        terminal.wait_for("22848.45")
+        lines += terminal.text.splitlines()
     for words in (
         ["model.embed_tokens", "cuda:0", "1,050,673,152", "2004.00"],
         ["model.layers.0-9", "×10", "cuda:0"],

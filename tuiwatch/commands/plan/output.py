@@ -4,9 +4,10 @@ from dataclasses import asdict
 
 from tuiwatch.analysis.layers import folded_names
 from tuiwatch.commands.plan.results import Largest, Plan, Recipe, Serving, ServingChange, Training
+from tuiwatch.model.job import Job
 from tuiwatch.render.charts import bar
 from tuiwatch.render.documents import SCHEMA, Document, fields, model_document
-from tuiwatch.render.panes.layers import layer_map
+from tuiwatch.render.panes.layers import layer_map, layers_page
 from tuiwatch.render.table import Column, table
 from tuiwatch.render.text import BLANK, Row, plain_text, row, rule, wrap
 from tuiwatch.units import count, mib, plural, size
@@ -140,7 +141,9 @@ def _serving_change(change: ServingChange) -> str:
 
 
 def plan_text(plan: Plan, width: int, ascii_only: bool = False) -> str:
-    rows = [*layer_map([plan.model], width), BLANK, rule("Placement", width), *wrap(_placement_words(plan), width)]
+    is_spread = len(plan.model.devices) > 1
+    rows = layers_page(Job(0, 0, 0, models=(plan.model,)), width) if is_spread else layer_map([plan.model], width)
+    rows += [BLANK, rule("Placement", width), *wrap(_placement_words(plan), width)]
     rows += [BLANK, *_training_rows(plan.training, width)] if plan.training else []
     rows += [BLANK, *serving_rows(plan.serving, width)] if plan.serving else []
     rows += [BLANK] if plan.notes else []
