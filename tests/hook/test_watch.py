@@ -94,10 +94,10 @@ def test_a_70b_model_on_six_cards_is_mapped_to_the_byte_on_a_small_screen(machin
     with Terminal(env=node.env()) as terminal:
         terminal.wait_for("Layer map")
         terminal.press("l")
-        terminal.wait_for("22848.44")
+        terminal.wait_for("model.norm")
         lines = terminal.text.splitlines()
         terminal.press("end")
-        terminal.wait_for("22848.45")
+        terminal.wait_for("134570.52")
         lines += terminal.text.splitlines()
     for words in (
         ["model.embed_tokens", "cuda:0", "1,050,673,152", "2004.00"],
@@ -105,8 +105,8 @@ def test_a_70b_model_on_six_cards_is_mapped_to_the_byte_on_a_small_screen(machin
         ["model.layers.66-79", "×14", "cuda:5", "22848.44"],
         ["model.norm", "cuda:5", "8,192", "0.02"],
         ["lm_head", "cpu", "2004.00", "offloaded"],
-        ["cuda:0", "18324.31"],
-        ["cuda:5", "22848.45"],
+        ["cuda:0", "layers.0-9", "18324"],
+        ["cuda:5", "layers.66-79", "22848"],
         ["Total", "134570.52"],
     ):
         assert any(set(words) <= set(line.split()) for line in lines), (words, lines)

@@ -179,10 +179,9 @@ def model_title(model: Model) -> str:
 
 
 def model_foot(model: Model, nodes: Sequence[LayerNode], width: int) -> list[Row]:
-    """Draw what stands below a model's layers: its total, its notes, and its devices."""
+    """Draw what stands below a model's layers: its total and its notes."""
     rows = [_total(model, width), *_footnotes(nodes, width)]
-    rows += wrap(model.note, width, "yellow") if model.note else []
-    return rows + ([BLANK, *_device_rows(model, width)] if len(model.devices) > 1 else [])
+    return rows + (wrap(model.note, width, "yellow") if model.note else [])
 
 
 @cached_by_identity(16)
@@ -192,6 +191,7 @@ def _cached_map(models: Sequence[Model], width: int) -> list[Row]:
         rows += [BLANK] if rows else []
         rows += [rule(model_title(model), width, IN_MIB), *layer_layout(nodes, width).rows()]
         rows += model_foot(model, nodes, width)
+        rows += [BLANK, *_device_rows(model, width)] if len(model.devices) > 1 else []
     return rows
 
 
