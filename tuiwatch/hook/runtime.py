@@ -138,7 +138,9 @@ class Hook:
         sources = Sources(self.state.started)
         if ending := self.guarded(exits.ending_here, sources, status, signal_number):
             self._save_ending(partial(self._publisher.pause, ending))
-        elif status and self.awake:  # From Python 3.12.4, a forked child has run its exit handlers by now.
+            return
+        self.oom_variables.cancel()
+        if status and self.awake:  # From Python 3.12.4, a forked child has run its exit handlers by now.
             with suppress(Exception):
                 self._publisher.amend(Ending(time(), status=status))
 

@@ -94,8 +94,8 @@ class State:
     def job(self, *, may_wait: bool, note: str | None = None) -> Job:
         if not self._job.command:
             self._job = self.bare_job()
-        if may_wait or self._job.is_helper or self.progress.step < _SETTLED_STEPS or monotonic() > self._settings_due:
-            self._settings_due = monotonic() + _SETTINGS_HOLD_S
+        if may_wait or self._job.is_helper or monotonic() > self._settings_due:
+            self._settings_due = monotonic() + _SETTINGS_HOLD_S if self.progress.step >= _SETTLED_STEPS else 0.0
             is_helper = self._lineage.is_helper(self.progress.step)
             rank, group = identity.rank_and_group()  # A rank outlives its process group.
             self._job = replace(

@@ -67,17 +67,18 @@ def ending_words(job: Job, *, with_text: bool = True) -> str:
         return f"{who} killed for lack of RAM: {whose} count of the kernel's OOM kills rose as it died."
     if ending.dismissed:
         return "was terminated by its own job."
+    signal, handled = clean(ending.signal or ""), clean(ending.handled_signal or "")
     limit = " at its Slurm time limit" * job.met_time_limit
     if ending.killed and ending.signal in CRASHES:
         return f"crashed with {ending.signal}: {_CRASH_CAUSES[ending.signal]}."
-    if ending.killed and ending.signal:
-        return f"was killed by {ending.signal}{limit}{', as when its terminal closes' * (ending.signal == 'SIGHUP')}."
+    if ending.killed and signal:
+        return f"was killed by {signal}{limit}{', as when its terminal closes' * (signal == 'SIGHUP')}."
     if ending.killed:
         return f"ended abruptly{limit}{_ABRUPT_CAUSES[_abrupt_kind(job, ending)]}."
-    how = f" in its handler for {ending.handled_signal}{limit}" if ending.handled_signal else ""
+    how = f" in its handler for {handled}{limit}" if handled else ""
     if ending.state == "ended":
         return f"ended{how} with {'no uncaught error' if ending.status is None else 'exit status 0'}."
-    how += f" with exit status {ending.status}" if ending.status else f" by {ending.signal}" if ending.signal else ""
+    how += f" with exit status {ending.status}" if ending.status else f" by {signal}" if signal else ""
     error = ending.error if with_text else ending.error_type
     is_telling = error and error not in ("SystemExit", f"SystemExit: {ending.status}")
     return f"failed{how}: {crop(clean(error[:1000]), 240)}" if error and (is_telling or not how) else f"failed{how}."

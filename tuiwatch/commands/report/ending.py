@@ -31,7 +31,7 @@ def state_label(summary: Summary, rank: Rank) -> str:
     job = rank.job
     if (ending := job.ending) is None:
         return rank.state
-    how = ending.signal or (f"exit {ending.status}" if ending.status else ending.state)
+    how = clean(ending.signal or "") or (f"exit {ending.status}" if ending.status else ending.state)
     if ending.error_type and ending.error_type != "SystemExit" and not ending.signal:
         how = clean(ending.error_type)
     how = "no RAM" if ending.oom_killed else "time limit" if job.met_time_limit else how

@@ -61,8 +61,11 @@ class JobsScreen(PageScreen):
         self._reader.notify = self.app.wake
         self._reader.want("jobs", self._read, afresh=is_due or (wants_older and found is self._found))
 
+    def page(self, width: int, height: int) -> Page:
+        self._take_reading()  # The footer's keys depend on it too.
+        return super().page(width, height)
+
     def body(self, width: int, height: int) -> Page:
-        self._take_reading()
         found = self._found
         title = "Your jobs" if self.app.cluster.only else f"Your jobs, as kept on {clean(os.uname().nodename)}"
         notes = [f"{plural(len(found.skipped), 'file')} could not be read. See: tuiwatch jobs"] if found.skipped else []
