@@ -22,13 +22,18 @@ from support.terminal import Terminal
 
 HERE = Path(__file__).resolve().parent
 HOST = "node-a"
+PROJECT = Path(tempfile.gettempdir(), "tiny-lm")
+"""The jobs run here, since the monitor shows their directory."""
 # A namespace of its own gives the monitor a neutral host name.
 MONITOR = ("unshare", "--uts", *(["--map-root-user"] if os.geteuid() else []))
 MONITOR += ("sh", "-c", f'hostname {HOST} && exec "$0" "$@"', TUIWATCH)
 
 
-def start(stack, command, **options):
-    process = stack.enter_context(subprocess.Popen(command, **options))
+def start(stack, command, cwd=PROJECT, **options):
+    if not PROJECT.exists():
+        shutil.copytree(HERE.parent / "examples", PROJECT / "examples")
+        stack.callback(shutil.rmtree, PROJECT)
+    process = stack.enter_context(subprocess.Popen(command, cwd=cwd, **options))
     stack.callback(process.kill)
     return process
 
@@ -65,7 +70,7 @@ def training(stack, directory):
     # Python finds its environment by looking for its short name on PATH.
     env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), env["PATH"]])
     command = ["python", "examples/train.py"]
-    job = start(stack, command, cwd=HERE.parent, env=env, stdout=stack.enter_context(log.open("w")))
+    job = start(stack, command, env=env, stdout=stack.enter_context(log.open("w")))
     eventually(lambda: job.poll() is not None or "step" in log.read_text(), timeout=180)
     assert job.poll() is None, "examples/train.py failed"
     return machine
@@ -113,9 +118,11 @@ class Scene:
 
 
 SCENES = [
-    Scene("overview", training, (80, 24), sooner_s=55),
+    Scene("overview", training, (80, 24), sooner_s=45),
+    Scene("first", training, (120, 35), sooner_s=35),
     Scene("wide", training, (160, 50), sooner_s=25),
     Scene("job", training, (120, 40), keys=("enter",)),
+    Scene("map", training, (100, 30), keys=("l",)),
     Scene("peaks", training, (100, 30), keys=("p",)),
     Scene("why", training, (120, 36), keys=("w",)),
     Scene("light", training, (100, 30), theme=LIGHT),
@@ -141,6 +148,11 @@ def shoot(setting, scenes):
         ]
         for terminal in terminals:
             terminal.wait_for(HOST)
+        if setting is training:  # Opening the layer map measures the job, for every monitor that watches it.
+            terminals[0].wait_for("examples/train.py")
+            terminals[0].press("l")
+            time.sleep(2)
+            terminals[0].press("escape")
         usual = time.monotonic() + WATCH_S[setting]
         for scene, terminal in zip(scenes, terminals, strict=True):
             time.sleep(max(0, usual - scene.sooner_s - time.monotonic()))

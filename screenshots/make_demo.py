@@ -11,7 +11,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
-from make import HOST, start, training
+from make import HOST, PROJECT, start, training
 
 from support.commands import TUIWATCH
 from tuiwatch.collect.collector import Collector
@@ -23,7 +23,7 @@ from tuiwatch.model.recording import Header
 from tuiwatch.wire.codec import decode, dumps, loads
 from tuiwatch.wire.jobs import Reply, reply_line
 
-SECONDS, MORE_JOBS_AT_S, WHY_AT_S = 90, 20, 38
+SECONDS, MORE_JOBS_AT_S, WHY_AT_S, LAYERS_AT_S = 90, 20, 38, (1, 32)
 LABEL = "A recording made on a simulator: PyTorch's allocator is real, the GPUs aren't."
 RECORDED = "This answer was recorded for the demo, 38 seconds in."
 ROOT = Path(__file__).resolve().parents[1]
@@ -45,7 +45,7 @@ while True:
 
 def without_paths(line, directory):
     text = line.decode().replace(sys.executable, "python")
-    for folder in (directory, sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), ROOT):
+    for folder in (directory, sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), ROOT, PROJECT):
         text = text.replace(f"{folder}/", "")
     return text
 
@@ -55,7 +55,7 @@ def neutral(frame, directory):
     frame = decode(Frame, loads(without_paths(dumps(frame), directory)))
     placeless = {"host": HOST, "oom_counter": None, "oom_kills_at_start": None}
     processes = (
-        replace(each, user="ml", owner=None, job=each.job and replace(each.job, **placeless))
+        replace(each, user="ml", owner=None, cwd="/home/ml", job=each.job and replace(each.job, **placeless))
         for each in frame.processes
     )
     return replace(frame, host=replace(frame.host, name=HOST), processes=tuple(processes))
@@ -75,14 +75,16 @@ def main():
         collector, began, replies = stack.enter_context(Collector()), time.monotonic(), []
         for second in range(SECONDS):
             if second == MORE_JOBS_AT_S:
-                for gpu, script, folder in (("3", "finetune.py", directory), ("2", "examples/slow_loader.py", ROOT)):
+                for gpu, script, folder in (("3", "finetune.py", directory), ("2", "examples/slow_loader.py", PROJECT)):
                     env = machine.env(cuda=True) | {"CUDA_VISIBLE_DEVICES": gpu}
                     command = [TUIWATCH, "run", "--timing", sys.executable, script]
                     start(stack, command, cwd=folder, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
             time.sleep(max(0, began + second - time.monotonic()))
             recorder.add(neutral(frame := collector.sample(), directory))
-            for process in frame.processes if second == WHY_AT_S else ():
-                if process.job:
+            for process in (each for each in frame.processes if each.job):
+                if second in LAYERS_AT_S:
+                    Asker().layers(process.pid, lambda _: None)
+                elif second == WHY_AT_S:
                     Asker().why(process.pid, replies.append)
         answers = [replace(each.answer, notes=(*each.answer.notes, RECORDED)) for each in replies if each.answer]
         assert len(answers) == 3, replies

@@ -216,7 +216,7 @@ os.kill(os.getpid(), {int(death)})
     assert ("was probably killed for lack of RAM" in result.stderr) == is_oom
     assert ("lack of RAM" in tuiwatch("report", tmp_path / "run").stdout) == is_oom
     (rank,) = json.loads(tuiwatch("report", tmp_path / "run", "--json").stdout)["ranks"]
-    assert rank["ending"]["oom_killed"] is is_oom
+    assert (bool(rank["ending"]["oom_killed"]), rank["ending"]["signal"] == "SIGTERM") == (is_oom, not is_oom)
 
 
 def test_a_death_that_nobody_watched_gets_only_a_hint(files, spawn):

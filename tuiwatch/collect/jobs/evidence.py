@@ -163,7 +163,7 @@ class OomKills:
 
     def _judged(self, ending: Ending, alive: _LivingJob) -> Ending:
         if not (ending.may_be_sigkill or _LOST_WORKER in (ending.error or "")):
-            return replace(ending, oom_killed=False) if ending.killed else ending
+            return ending
         # Slurm and Docker remove a cgroup along with its last process.
         for evidence, path in (("cgroup", alive.counter), ("machine", cgroups.VMSTAT)):
             if path and (counter := self._counters[path]).count is not None:

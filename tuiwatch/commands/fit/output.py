@@ -204,7 +204,7 @@ def _details(trial: Trial, width: int) -> list[Row]:
     model += [labelled("at start", size(trial.start_bytes)), labelled("loaded", size(trial.loaded_bytes))]
     stages = [labelled(clean(stage.name), size(stage.peak_allocated_bytes)) for stage in trial.stages]
     peaks = [labelled("peak", size(trial.peak_allocated_bytes)), labelled("reserved", size(trial.peak_reserved_bytes))]
-    peaks += [labelled("driver", size(trial.peak_used_bytes))]
+    peaks += [labelled("GPU mem", size(trial.peak_used_bytes))]
     peaks += [] if trial.simulation else [labelled("a step", duration(trial.step_s))]
     rows += [*flow(model, width), *flow(stages, width), *flow(peaks, width)]
     for name, job in trial.out_of_memory.items():

@@ -7,6 +7,7 @@ from tuiwatch.commands.plan.results import Largest, Plan, Recipe, Serving, Servi
 from tuiwatch.model.job import Job
 from tuiwatch.render.charts import bar
 from tuiwatch.render.documents import SCHEMA, Document, fields, model_document
+from tuiwatch.render.palette import METER
 from tuiwatch.render.panes.layers import layer_map, layers_page
 from tuiwatch.render.table import Column, table
 from tuiwatch.render.text import BLANK, Row, plain_text, row, rule, wrap
@@ -107,7 +108,7 @@ def _serving_table(serving: Serving, width: int) -> list[Row]:
     columns: list[Column[str]] = [
         Column("Part", str, left=True),
         Column("Estimate, MiB", lambda part: f"≈{mib(parts[part])}"),
-        Column("", draw=lambda part, room: bar([(parts[part], ("■", ""))], most, room, (" ", "")), least=4, most=40),
+        Column("", draw=lambda part, room: bar([(parts[part], (METER, ""))], most, room, (" ", "")), least=4, most=40),
     ]
     return table(columns, list(parts), width)
 
