@@ -18,6 +18,8 @@ from tuiwatch.units import date, named_gpus, ranges
 
 _WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
 _DAYS_AGO = {"today": 0, "yesterday": 1}
+_LATEST = 2e11
+"""This Unix time is in the year 8307, well before the calendar of `datetime` ends."""
 _DAY_AND_TIME = re.compile(
     r"(?P<day>[a-z]{3,9}|\d{4}-\d\d-\d\d)? ?"
     r"(?:(?P<hour>\d\d?)(?=:| ?[ap]m)(?::(?P<minute>\d\d)(?::(?P<second>\d\d))?)? ?(?P<half>[ap]m)?)?"
@@ -33,7 +35,7 @@ class Recurring(NamedTuple):
     def around(self, moment: float) -> list[float]:
         """Return its last turn at or before the moment, and the next. The hour holds across summer time."""
         step = timedelta(self.days)
-        last = self.example + (datetime.fromtimestamp(moment) - self.example) // step * step
+        last = self.example + (datetime.fromtimestamp(min(max(0, moment), _LATEST)) - self.example) // step * step
         return [last.timestamp(), (last + step).timestamp()]
 
 
@@ -83,14 +85,13 @@ def _on_day(day: str | None, today: datetime) -> float | Recurring:
 
 
 def settled(recordings: Sequence[Timeline], since: When, until: When) -> tuple[float | None, float | None]:
-    """Return both ends as Unix times. An `until` that recurs is its first turn after `since`."""
-    start = _latest_turn(since, recordings) if isinstance(since, Recurring) else since
-    if not isinstance(until, Recurring):
-        end = until
-    elif start is None:
-        end = _latest_turn(until, recordings)
-    else:
-        end = next(turn for turn in until.around(max(0, start)) if turn >= start)
+    """Return both ends as Unix times. The end that says more is settled first, and the other is the turn next to it."""
+    start, end = (_latest_turn(each, recordings) if isinstance(each, Recurring) else each for each in (since, until))
+    if start is not None and end is not None:
+        if isinstance(until, Recurring) and (not isinstance(since, Recurring) or since.days >= until.days):
+            end = until.around(start)[1]
+        elif isinstance(since, Recurring):
+            start = min(start, since.around(end - 1)[0])
     if start is not None and end is not None and start >= end:
         raise UserError(f"--since, {date(start)}, is not before --until. A date alone means the start of that day.")
     return start, end

@@ -81,6 +81,20 @@ def test_a_days_name_is_its_latest_turn():
     assert until - since == timedelta(hours=2)
 
 
+def test_the_end_that_says_more_about_the_day_places_the_other():
+    assert period("22:00", "2026-02-20 6:00") == [datetime(2026, 2, 19, 22), datetime(2026, 2, 20, 6)]
+    assert period("mon", "2026-02-20")[0] == datetime(2026, 2, 16)
+    running = SimpleNamespace(start=0, end=datetime.now().timestamp())
+    since, until = map(datetime.fromtimestamp, settled([running], parse_time("22:00"), parse_time("wed 6:00")))
+    assert (since.weekday(), until - since) == (1, timedelta(hours=8))
+    assert period("6:00", "6:00") == [datetime(2026, 3, 4, 6), datetime(2026, 3, 5, 6)]
+
+
+def test_the_last_day_of_the_calendar_is_refused_in_words(recording):
+    done = tuiwatch("report", recording, "--since", "9999-12-31 23:00", "--until", "6:00")
+    assert done.returncode == 2 and "Traceback" not in done.stderr
+
+
 @pytest.mark.parametrize("text", ["", "22", "25:00", "13pm", "someday", "tue 22", "2026-02-30 10:00"])
 def test_what_is_no_time_is_refused(text):
     with pytest.raises(ValueError, match="expected a time such as"):
