@@ -41,3 +41,12 @@ def test_a_log_is_dated_plain_added_to_and_never_replaced(env, tmp_path):
     assert tuiwatch(*words, "--count", 1, env=env).returncode == 0
     assert "add --count 1" in tuiwatch(*words, env=env).stderr
     assert re.fullmatch(r"(20[\d :-]{17}  1  GTX [ -~]+\n){3}", path.read_text())
+
+
+@pytest.mark.parametrize("log", [["--brief"], ["--csv"], ["--csv", "--no-header"]])
+def test_no_form_of_snapshot_replaces_a_log(env, tmp_path, log):
+    tuiwatch("snapshot", *log, "--count", 2, "--interval", 0.05, "-o", path := tmp_path / "log", env=env)
+    before = path.read_text()
+    for form in ([], ["--json"], ["--csv"]):
+        assert "is a log of several samples" in tuiwatch("snapshot", *form, "-o", path, env=env).stderr
+    assert path.read_text() == before

@@ -53,6 +53,10 @@ def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Nam
 def run(arguments: argparse.Namespace) -> int:
     # The monitor calls this too, for text: it has no --csv, and its --interval asks for no log.
     is_brief = getattr(arguments, "brief", False)
+    if hasattr(arguments, "brief") and arguments.output and not arguments.interval:
+        from tuiwatch.commands.snapshot.log import refuse_to_overwrite_log
+
+        refuse_to_overwrite_log(arguments)
     if is_brief and not arguments.interval:
         _print_brief(arguments)
     elif is_brief or arguments.json or getattr(arguments, "csv", False):
@@ -69,10 +73,6 @@ def run(arguments: argparse.Namespace) -> int:
 def _print_brief(arguments: argparse.Namespace) -> None:
     from tuiwatch.commands.snapshot.brief import brief_text
 
-    if arguments.output:
-        from tuiwatch.commands.snapshot.log import refuse_to_overwrite_log
-
-        refuse_to_overwrite_log(arguments)
     if names_hosts(arguments):
         with remotes_of(arguments, 1.0) as remotes:
             nodes = remotes.wait()

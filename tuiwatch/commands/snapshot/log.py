@@ -28,6 +28,7 @@ from tuiwatch.system.sampling import every
 
 _JSON_START = '{"schema":'
 _BRIEF_START = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d  ")
+_ROW_START = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d+\.\d+,")
 _LONGEST_LINE = 1 << 16
 _OLDEST_REMOTE_S = 5.0
 
@@ -82,7 +83,6 @@ def write_once(arguments: argparse.Namespace) -> None:
     with _remote_source(arguments, 1.0) if names_hosts(arguments) else _local_source(arguments) as (nodes, _):
         pass
     if table:
-        refuse_to_overwrite_log(arguments, table)
         emit(table.header * (not arguments.no_header) + _rows(table, nodes, {}), arguments.output)
     else:
         emit(json_text(_document(arguments, nodes)), arguments.output)
@@ -101,11 +101,11 @@ def _header_in(line: str) -> list[str] | None:
     return names if {*GPUS.names, *PROCESSES.names}.issuperset(names) else None
 
 
-def refuse_to_overwrite_log(arguments: argparse.Namespace, table: CsvTable = GPUS) -> None:
+def refuse_to_overwrite_log(arguments: argparse.Namespace) -> None:
     """Refuse to overwrite a log because --count was forgotten. A CSV is a log if a host has several times in it."""
     path, first = arguments.output, _first_line(arguments.output)
     is_log, header = bool(_BRIEF_START.match(first)), _header_in(first)
-    names = header or (table.names if arguments.no_header else [])
+    names = header or (_table(arguments).names if arguments.no_header or _ROW_START.match(first) else [])
     if first and ("host" in names or not names_hosts(arguments)):
         with suppress(OSError, csv.Error), open(path, encoding="utf-8", errors="replace", newline="") as file:
             rows = islice(csv.DictReader(file, names), bool(header), None)
