@@ -16,6 +16,7 @@ from tuiwatch.commands.monitor.state import Actions
 from tuiwatch.model.frame import GpuUse, Node
 from tuiwatch.model.gpu import Xid
 from tuiwatch.recording.reader import open_recordings
+from tuiwatch.render.panes.hosts import hosts_table
 from tuiwatch.render.panes.processes import listed
 
 ENV = "/home/ann/miniconda3/envs/llm/bin/"
@@ -56,6 +57,12 @@ def test_a_hidden_job_takes_a_gpu_and_a_small_display_server_does_not():
     shown = frame([gpu(0), gpu(1)], [process(used_bytes=None), process(7, gpus=(GpuUse(1, 4 * MIB, kind="G"),))])
     assert free_gpus(shown) == free_gpus(Selection(users=frozenset(["eve"])).apply(shown)) == [1]
     assert screen_text(shown, search="nobody").count("FREE") == 1
+
+
+def test_a_host_has_the_owners_that_its_gpus_have():
+    display = process(7, user="gdm", gpus=(GpuUse(1, 4 * MIB, kind="G"),))
+    _, line = hosts_table([Node("alpha", replace(SHARED, processes=(*SHARED.processes, display)))], 200)
+    assert "ann, bob " in "".join(text for text, _ in line)
 
 
 def test_commands_keep_what_tells_them_apart():

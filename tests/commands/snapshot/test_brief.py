@@ -50,3 +50,9 @@ def test_no_form_of_snapshot_replaces_a_log(env, tmp_path, log):
     for form in ([], ["--json"], ["--csv"]):
         assert "is a log of several samples" in tuiwatch("snapshot", *form, "-o", path, env=env).stderr
     assert path.read_text() == before
+
+
+def test_a_small_display_server_leaves_a_gpu_free_as_in_the_monitor(machine):
+    node = machine("titanx4")
+    node.set("gpu", "processes", f"{os.getpid()} G 4")
+    assert tuiwatch("snapshot", "--brief", "--gpu", 1, env=node.env()).stdout.endswith("MiB  free\n")

@@ -73,12 +73,12 @@ def _readings(gpu: Gpu) -> list[Span]:
 
 
 def _owners(frame: Frame, gpu: Gpu) -> Row:
+    if gpu.index in free_gpus(frame):
+        return row(("free", "bold green"))
     spans: Row = ()
     for owner in owners_of(frame, gpu):
         held = "" if owner.used_bytes is None else f"({mib(owner.used_bytes)}{'' if owner.exact else '+'})"
         spans += row((clean(owner.user or "unknown"), "cyan"), held, " ")
     if gpu.index in frame.gpus_of_hidden:
         return (*spans, ("(others)", "dim"))
-    if spans:
-        return spans
-    return row(("free", "bold green") if gpu.index in free_gpus(frame) else ("(no owner seen)", "dim"))
+    return spans or row(("(no owner seen)", "dim"))

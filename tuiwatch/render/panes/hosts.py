@@ -1,8 +1,9 @@
 """This module draws a host's title line and notices, and the table of many hosts."""
 
+from collections import Counter
 from collections.abc import Sequence
 
-from tuiwatch.analysis.selection import free_gpus, user_totals
+from tuiwatch.analysis.selection import free_gpus, owner_sizes
 from tuiwatch.model.frame import CONNECTING, Frame, Node
 from tuiwatch.model.gpu import Gpu
 from tuiwatch.render.charts import bar, load_style, sparkline
@@ -113,7 +114,9 @@ def hosts_table(nodes: Sequence[Node], width: int) -> list[Row]:
         return row((badges[node.target], FREE) if node.target in badges else ("-", "dim"))
 
     def owners(node: Node, room: int) -> Row:
-        sizes = {each.user: each.used_bytes for each in user_totals(node.frame.processes)} if node.frame else {}
+        sizes: Counter[str | None] = Counter()
+        for own in owner_sizes(node.frame).values() if node.frame else ():
+            sizes.update({user: held or 0 for user, held in own.items()})
         return row(fitting(owner_texts(sizes)[1:], room))
 
     badges = {node.target: f" {len(indices)} FREE " for node in nodes if (indices := free_on(node))}
