@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import dropwhile
 from typing import TypeVar
 
 from tuiwatch.model.ending import CRASHES, Ending
@@ -15,6 +16,7 @@ _Figure = TypeVar("_Figure")
 _PLAIN_ARGUMENT = re.compile(r"[^\s'\"]+")
 _PYTHON = re.compile(r"^python[\d.]*t?(?: -[BEIOPsSu]+)*(?: -m)? (?!-)")
 _PROGRAM_FOLDER = re.compile(r"(?:^python\S* |(?<!\S))/\S*/(?:bin|site-packages)/")
+_OPTION = re.compile(r" (?=--[A-Za-z]|-[A-Za-z](?! /\S*(?:/bin/|\.py\b))|[\w.+]+=)")
 _LONG_FOLDER = re.compile(r"(?<![^\s=])(?:/[^\s/]+){2,}(?=(?:/[^\s/]+){2})")
 # This matches Markdown's own marks, and what GitHub would turn into a mention, a formula, an emoji or a link.
 _MARKDOWN_MARKS = re.compile(r"[\\`*_\[\]<>|~#&@$!]|:(?=\S)|(?<=www)\.|^[-+=](?!\d)|(?<=\d)[.)](?= )")
@@ -113,10 +115,11 @@ def short_command(process: Process, longest: int = 300) -> str:
 
 
 @lru_cache(maxsize=1024)
-def brief_command(command: tuple[str, ...]) -> str:
-    """Return the command without its environment's folders, and with only the last two parts of a long path."""
-    text = short_command(Process(0, command=command), 1000) if command else ""
-    return _LONG_FOLDER.sub("…", _PROGRAM_FOLDER.sub("", text))[:300]
+def brief_command(command: tuple[str, ...], longest: int = 300) -> str:
+    """Return the command without its environment's folders, and with the last two parts of its script's path."""
+    text = short_command(Process(0, command=command), longest + 700) if command else ""
+    head, *options = _OPTION.split(text, maxsplit=1)
+    return " ".join([_LONG_FOLDER.sub("…", _PROGRAM_FOLDER.sub("", head)), *options])[:longest]
 
 
 @lru_cache(maxsize=8)
@@ -124,17 +127,24 @@ def telling_commands(commands: frozenset[tuple[str, ...]]) -> dict[tuple[str, ..
     """Return each command without its interpreter, and without the options that all runs of its script share."""
     runs: dict[str, dict[tuple[str, ...], list[str]]] = {}
     for command in commands:
-        script, _, rest = _PYTHON.sub("", brief_command(command)).partition(" ")
-        runs.setdefault(script.rpartition("/")[2], {})[command] = [script, *re.split(r" (?=--?[A-Za-z])", rest)]
+        script, _, rest = _PYTHON.sub("", brief_command(command, 4000)).partition(" ")
+        runs.setdefault(script.rpartition("/")[2], {})[command] = [script, *_OPTION.split(rest)]
     told = {}
     for name, own in runs.items():
         shared = set.intersection(*map(set, own.values()))
         is_alone = all(shared.issuperset(parts) for parts in own.values())
+        folders = set.intersection(*(set("/".join(parts).split("/")) for parts in own.values()))
         for command, (script, *options) in own.items():
             kept = [each for each in options if is_alone or each not in shared]
             lead = name if script in shared and script.startswith(("/", "…")) else script.removeprefix("…/")
-            told[command] = " ".join([lead, *["…"] * (kept != options and any(options)), *kept]).strip()
+            text = " ".join([lead, *["…"] * (kept != options and any(options)), *kept]).strip()
+            told[command] = _LONG_FOLDER.sub(partial(_own_folders, folders), text)[:300]
     return told
+
+
+def _own_folders(shared: set[str], path: re.Match[str]) -> str:
+    """Return the path without the first folders that all runs of a script share."""
+    return "/".join(["…", *dropwhile(shared.__contains__, path[0].split("/")[1:])])
 
 
 def owner_words(owner: Owner, *, whole: bool = False) -> str:

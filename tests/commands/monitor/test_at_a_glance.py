@@ -18,6 +18,7 @@ from tuiwatch.model.gpu import Xid
 from tuiwatch.recording.reader import open_recordings
 from tuiwatch.render.panes.hosts import hosts_table
 from tuiwatch.render.panes.processes import listed
+from tuiwatch.render.words import brief_command, telling_commands
 
 ENV = "/home/ann/miniconda3/envs/llm/bin/"
 TRAIN = (f"{ENV}python", "/home/ann/work/llm/train.py", "--config", "configs/base-with-a-long-name.yaml", "--lr")
@@ -69,6 +70,21 @@ def test_commands_keep_what_tells_them_apart():
     narrow, wide = (screen_text(SHARED, width=width, hidden=frozenset(["details"])) for width in (80, 200))
     assert "train.py … --lr 1e-4" in narrow and "train.py … --lr 3e-4" in narrow and " vllm serve" in narrow
     assert "python …/llm/train.py --config" in wide and "~/work" in wide and "miniconda" not in wide
+
+
+@pytest.mark.parametrize(
+    ("command", "told"),
+    [
+        ("python t.py --resume /data/exp/run{}/ckpt/last.pt", "t.py --resume …/run1/ckpt/last.pt"),
+        ("python t.py" + " --a-long-option value" * 30 + " --seed {}", "t.py … --seed 1"),
+        ("python t.py model=llama data=c4 optim.lr={}", "t.py … optim.lr=1"),
+        ("python -u /home/ann/work/llm/t.py --data /data/set{}/bin/a.bin", "t.py --data …/set1/bin/a.bin"),
+    ],
+)
+def test_two_runs_of_a_script_never_read_alike(command, told):
+    first, second = (tuple(command.format(number).split()) for number in (1, 2))
+    assert telling_commands(frozenset([first, second]))[first] == told
+    assert len(command) > 300 or brief_command(first) != brief_command(second)
 
 
 @pytest.mark.parametrize(
