@@ -39,6 +39,7 @@ class UnusedMemory:
         """Any thread may add a recorder's latest frame here, and the next sample takes it."""
         self._quiet: dict[int, tuple[Process, Process]] = {}
         """This holds each process that runs no kernel, as it was given and as it was annotated."""
+        self._answered: dict[int, float] = {}
         self._last_seen: dict[int, float] = {}
         self._unlisted_since: dict[int, float] = {}
         self._poller = Poller("tuiwatch-orphans")
@@ -69,7 +70,10 @@ class UnusedMemory:
         is_known = any(use.sm_percent is not None for each in frame.processes for use in each.gpus)
         recorded = [self.recorded.pop() for _ in range(len(self.recorded) * is_known)]
         recorded = [each for each in recorded if abs(frame.time - each.time) <= _LONGEST_GAP_S]
-        quiet, accounted = {}, _accounted_for(frame)
+        # A GPU that has stopped answering repeats its last readings, which soon prove nothing.
+        self._answered |= {gpu.index: frame.time for gpu in frame.gpus if gpu.state == "ok"}
+        heard = {index for index, when in self._answered.items() if frame.time - when <= _LONGEST_GAP_S}
+        quiet, accounted = {}, _accounted_for(frame) & heard
         for process in frame.processes:
             if process.gpus and all(use.sm_percent == 0 and use.index in accounted for use in process.gpus):
                 given, earlier = self._quiet.get(process.pid, (None, None))

@@ -133,6 +133,13 @@ def test_idle_time_continues_from_a_recorder_only_for_the_same_unchanged_process
         assert "Not known yet" in text and "Nothing looks wrong" not in text and unknown.processes[0].quiet_since == NOW
 
 
+def test_idle_time_outlasts_a_short_silence_of_the_gpu_and_not_a_long_one():
+    quiet = process(gpus=(GpuUse(0, 8 * GIB, 0),), rss_bytes=GIB)
+    with closing(UnusedMemory()) as unused:
+        samples = [frame([gpu(0, state="stale" if age else "ok")], [quiet], NOW + age) for age in (0, 5, 700)]
+        assert [unused.annotate(each).processes[0].quiet_since for each in samples] == [NOW, NOW, None]
+
+
 def test_a_new_monitor_learns_idle_time_from_a_running_recorder(machine, spawn, tmp_path):
     simulated, folder = machine(), tmp_path / "api_key=hunter2"
     folder.mkdir()
