@@ -16,7 +16,9 @@ from tuiwatch.commands.monitor.state import Actions
 from tuiwatch.model.frame import GpuUse, Node
 from tuiwatch.model.gpu import Xid
 from tuiwatch.recording.reader import open_recordings
+from tuiwatch.render.panes.hosts import hosts_table
 from tuiwatch.render.panes.processes import listed
+from tuiwatch.render.words import brief_command, telling_commands
 
 ENV = "/home/ann/miniconda3/envs/llm/bin/"
 TRAIN = (f"{ENV}python", "/home/ann/work/llm/train.py", "--config", "configs/base-with-a-long-name.yaml", "--lr")
@@ -58,10 +60,31 @@ def test_a_hidden_job_takes_a_gpu_and_a_small_display_server_does_not():
     assert screen_text(shown, search="nobody").count("FREE") == 1
 
 
+def test_a_host_has_the_owners_that_its_gpus_have():
+    display = process(7, user="gdm", gpus=(GpuUse(1, 4 * MIB, kind="G"),))
+    _, line = hosts_table([Node("alpha", replace(SHARED, processes=(*SHARED.processes, display)))], 200)
+    assert "ann, bob " in "".join(text for text, _ in line)
+
+
 def test_commands_keep_what_tells_them_apart():
     narrow, wide = (screen_text(SHARED, width=width, hidden=frozenset(["details"])) for width in (80, 200))
     assert "train.py … --lr 1e-4" in narrow and "train.py … --lr 3e-4" in narrow and " vllm serve" in narrow
     assert "python …/llm/train.py --config" in wide and "~/work" in wide and "miniconda" not in wide
+
+
+@pytest.mark.parametrize(
+    ("command", "told"),
+    [
+        ("python t.py --resume /data/exp/run{}/ckpt/last.pt", "t.py --resume …/run1/ckpt/last.pt"),
+        ("python t.py" + " --a-long-option value" * 30 + " --seed {}", "t.py … --seed 1"),
+        ("python t.py model=llama data=c4 optim.lr={}", "t.py … optim.lr=1"),
+        ("python -u /home/ann/work/llm/t.py --data /data/set{}/bin/a.bin", "t.py --data …/set1/bin/a.bin"),
+    ],
+)
+def test_two_runs_of_a_script_never_read_alike(command, told):
+    first, second = (tuple(command.format(number).split()) for number in (1, 2))
+    assert telling_commands(frozenset([first, second]))[first] == told
+    assert len(command) > 300 or brief_command(first) != brief_command(second)
 
 
 @pytest.mark.parametrize(
@@ -108,6 +131,13 @@ def test_idle_time_continues_from_a_recorder_only_for_the_same_unchanged_process
     for unknown in (first(recorded, 900), first(replace(recorded, started=NOW - 999)), first(quiet)):
         text = screen_text(unknown, page="findings")
         assert "Not known yet" in text and "Nothing looks wrong" not in text and unknown.processes[0].quiet_since == NOW
+
+
+def test_idle_time_outlasts_a_short_silence_of_the_gpu_and_not_a_long_one():
+    quiet = process(gpus=(GpuUse(0, 8 * GIB, 0),), rss_bytes=GIB)
+    with closing(UnusedMemory()) as unused:
+        samples = [frame([gpu(0, state="stale" if age else "ok")], [quiet], NOW + age) for age in (0, 5, 700)]
+        assert [unused.annotate(each).processes[0].quiet_since for each in samples] == [NOW, NOW, None]
 
 
 def test_a_new_monitor_learns_idle_time_from_a_running_recorder(machine, spawn, tmp_path):
