@@ -61,15 +61,21 @@ class Watched:
         return count
 
 
+def cpu_s(process):
+    """The process's own clock counts nanoseconds, where /proc's ticks of 10 ms would be a twentieth of the result."""
+    times = process.cpu_times()
+    return time.clock_gettime(~process.pid << 3 | 2) + times.children_user + times.children_system
+
+
 def live(name, env, seconds):
     with ExitStack() as stack:
         monitor = Watched(stack, name, env)
         monitor.drain(SETTLE_S)
         process = psutil.Process(monitor.process.pid)
-        before_s = sum(process.cpu_times()[:4])
+        before_s = cpu_s(process)
         sent = monitor.drain(seconds)
         return (
-            100 * (sum(process.cpu_times()[:4]) - before_s) / seconds,
+            100 * (cpu_s(process) - before_s) / seconds,
             sent / seconds,
             process.memory_info().rss / 2**20,
         )
@@ -112,7 +118,7 @@ def main():
             figures["CPU %, 320 processes"] = [live(name, env, seconds)[0] for name in LIVE]
     print(f"{'':26}{''.join(f'{name:>10}' for name in LIVE)}  × nvitop")
     for title, values in figures.items():
-        print(f"{title:26}{''.join(f'{value:10.2f}' for value in values)}{values[0] / values[1]:10.2f}")
+        print(f"{title:26}{''.join(f'{value:10.2f}' for value in values)}{values[0] / values[1]:10.3f}")
 
 
 if __name__ == "__main__":

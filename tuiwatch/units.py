@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import lru_cache
 
 KIB = 1 << 10
 MIB = 1 << 20
@@ -93,6 +94,7 @@ def count(number: int) -> str:
     return f"{number / 1e6:.1f}M" if number >= 10**6 else f"{number:,}"
 
 
+@lru_cache(maxsize=256)
 def duration(seconds: float | None) -> str:
     """Write a time as `20ms`, `4.2s`, `42s`, `7m05s`, `3h20m` or `12d04h`."""
     if seconds is None:

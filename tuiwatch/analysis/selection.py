@@ -129,8 +129,8 @@ def _is_empty(gpu: Gpu) -> bool:
 
 
 def _total(user: str | None, own: Sequence[Process]) -> UserTotal:
-    held = [each for each in own if each.gpu_indices]
-    used = [each.used_bytes for each in held if each.used_bytes is not None]
+    held = [each for each in own if each.gpus or each.gpu_indices]
+    used = [size for each in held if (size := each.used_bytes) is not None]
     cpu = [each.cpu_percent for each in own if each.cpu_percent is not None]
     rss = [each.rss_bytes for each in own if each.rss_bytes is not None]
     return UserTotal(

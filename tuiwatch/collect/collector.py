@@ -55,7 +55,8 @@ _PATIENCE_S = 1.0
 def _without_unmatched(reading: GpuReading, version: str | None) -> GpuReading:
     """Make SM unknown where work may be under a host's PID. Elsewhere, unmatched work is an ended process's."""
     if not (reading.listing.unmatched_work and _mixes_pids(version, until="570")):
-        return reading._replace(listing=reading.listing._replace(unmatched_work=False))
+        listing = reading.listing
+        return reading._replace(listing=listing._replace(unmatched_work=False)) if listing.unmatched_work else reading
     uses = {pid: replace(use, sm_percent=use.sm_percent or None) for pid, use in reading.listing.uses.items()}
     return reading._replace(listing=reading.listing._replace(uses=uses))
 
@@ -171,9 +172,10 @@ class Collector:
         self._hang_up()
 
     def _hang_up(self) -> None:
-        # A sample in progress is using the sockets, and closes them as it ends.
+        # A sample in progress is using the sockets and the files, and closes them as it ends.
         if self._sampling.acquire(blocking=False):
             self._hooks.close()
+            self._table.close_files()
             self._sampling.release()
 
     def _sample(self, timeout_s: float) -> Frame:

@@ -1,6 +1,7 @@
 """This module draws bars, sparklines and graphs."""
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 from tuiwatch.render.palette import EMPTY
 from tuiwatch.render.text import Row, Span, flow, joined_runs
@@ -28,10 +29,12 @@ def bar(parts: Sequence[tuple[float, Span]], total: float, width: int, rest: Spa
 
 def sparkline(percents: Sequence[int | None], width: int, style: str) -> Row:
     """Draw the newest values, with a gap for an unknown one. 0 still shows, and 100 keeps clear of the row above."""
-    marks = (
-        " " if value is None else _EIGHTHS[1 + round(min(100, max(0, value)) * 0.05)] for value in percents[-width:]
-    )
-    return (("".join(marks).rjust(width), style),)
+    return (("".join(map(_spark, percents[-width:])).rjust(width), style),)
+
+
+@lru_cache(maxsize=128)
+def _spark(percent: int | None) -> str:
+    return " " if percent is None else _EIGHTHS[1 + round(min(100, max(0, percent)) * 0.05)]
 
 
 class Plot:

@@ -3,6 +3,8 @@
 A part has a glyph of its own, so that a bar reads without colour. In colour, `solid` draws the parts alike.
 """
 
+import re
+
 METER = "▇"
 """A plain meter is a run of this. It leaves a gap above, so that rows of bars do not fuse."""
 
@@ -19,6 +21,7 @@ PEAK = ("▼", "bold yellow")
 OOM = ("×", "bold red")
 
 _TO_METER = str.maketrans({glyph: METER for glyph, _ in (WEIGHTS, GRADIENTS, OPTIMIZER, KEPT, CACHE)})
+has_parts = re.compile(f"[{''.join(map(chr, _TO_METER))}]").search
 
 
 def solid(text: str) -> str:

@@ -165,4 +165,4 @@ def _widths(columns: Sequence[Column[T]], wanted: list[int], width: int) -> tupl
 
 
 def cursor_row(spans: Row, on: bool, width: int) -> Row:
-    return restyle(fit(row("▸", *spans), width), "reverse") if on else row(" ", *spans)
+    return restyle(fit(row("▸", *spans), width), "reverse") if on else ((" ", ""), *spans)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import groupby, zip_longest
 
-from tuiwatch.render.palette import solid
+from tuiwatch.render.palette import has_parts, solid
 
 Span = tuple[str, str]
 """A `Span` is text and its style, which is words from bold, dim, reverse, underline and the ANSI colours."""
@@ -188,10 +188,17 @@ def _ascii(text: str) -> str:
 
 def finish(rows: Iterable[Row], width: int, ascii_only: bool, colour: bool = False) -> list[Row]:
     """Fit the rows to the width. Turn them into ASCII if that is asked for, or else make bars in colour solid."""
-    fitted = [fit(spans, width) for spans in rows]
     if ascii_only:
-        return [in_ascii(spans) for spans in fitted]
-    return [tuple([(solid(text), style) for text, style in spans]) for spans in fitted] if colour else fitted
+        return [in_ascii(fit(spans, width)) for spans in rows]
+    return [_solid_row(spans, width) if colour else fit(spans, width) for spans in rows]
+
+
+def _solid_row(spans: Row, width: int) -> Row:
+    whole = "".join([text for text, _ in spans])
+    if not whole.isascii() and has_parts(whole):
+        spans = tuple([(solid(text), style) for text, style in spans])
+    room = width - cells(whole)
+    return (*spans, (" " * room, "")) if room > 0 else fit(spans, width) if room else spans
 
 
 def plain_text(rows: Iterable[Row], width: int, ascii_only: bool = False) -> str:

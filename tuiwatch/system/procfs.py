@@ -14,6 +14,7 @@ TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _LONGEST_COMMAND_BYTES = 1 << 16
 _LONGEST_ENVIRONMENT_BYTES = 1 << 20
+_MOST_OPEN_STATS = 64
 _PF_EXITING, _PF_FORKNOEXEC = 0x4, 0x40
 _HOST_PID_NAMESPACE = "pid:[4026531836]"
 _DEVICE_FILE = re.compile(r".*/dev/nvidia(\d+|-uvm)")
@@ -65,6 +66,28 @@ def read(path: str, limit: int = 4096) -> bytes:
 
 def stat(pid: int) -> Stat | None:
     return _parsed_stat(read(f"{pid}/stat"))
+
+
+class OpenStats:
+    """`OpenStats` reads the same processes again and again, and keeps some of their files open for that."""
+
+    def __init__(self) -> None:
+        self._files: dict[int, int] = {}
+
+    def read(self, pid: int) -> Stat | None:
+        try:
+            if pid not in self._files and len(self._files) < _MOST_OPEN_STATS:
+                self._files[pid] = os.open(f"{ROOT}/{pid}/stat", os.O_RDONLY)
+            return _parsed_stat(os.pread(self._files[pid], 4096, 0))
+        except KeyError:
+            return stat(pid)
+        except OSError:  # An open file stays with the process that has ended, though another may have its PID.
+            self.keep_only(self._files.keys() - {pid})
+            return stat(pid)
+
+    def keep_only(self, pids: Iterable[int]) -> None:
+        for pid in self._files.keys() - pids:
+            os.close(self._files.pop(pid))
 
 
 # A process that has slept since the last sample, as a notebook mostly has, gives the same line again.

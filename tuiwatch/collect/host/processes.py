@@ -202,6 +202,7 @@ class ProcessTable:
     def __init__(self) -> None:
         self._poller = Poller("tuiwatch-proc")
         self._facts: dict[int, ProcessFacts] = {}
+        self._stats = procfs.OpenStats()
         self._users: dict[int, str] = {}
         self._boot_time = procfs.boot_time()
         self._wait_s = _FIRST_WAIT_S
@@ -210,6 +211,7 @@ class ProcessTable:
         """Return the facts of these processes. Those in `always` never skip a turn, and have their cgroup read."""
         known, now = self._facts, time.monotonic()
         self._facts = {pid: known.get(pid) or ProcessFacts(pid) for pid in pids}
+        self._stats.keep_only(pids)
         tasks: dict[Hashable, Task] = {}
         for turn, facts in enumerate(sorted(self._facts.values(), key=attrgetter("read_at"))):
             if turn < _READS_PER_SAMPLE or facts.pid in always or facts.pid not in known:
@@ -244,9 +246,13 @@ class ProcessTable:
     def close(self) -> None:
         self._poller.close()
 
+    def close_files(self) -> None:
+        """Close what `read` keeps open. No other thread may be reading."""
+        self._stats.keep_only(())
+
     def _refresh(self, facts: ProcessFacts, now: float, tasks: dict[Hashable, Task]) -> None:
         pid = facts.pid
-        stat = procfs.stat(pid)
+        stat = self._stats.read(pid) if facts.stat else procfs.stat(pid)
         if stat and facts.stat and stat.start_ticks != facts.stat.start_ticks:
             facts = self._facts[pid] = ProcessFacts(pid)
         facts.update(stat, now)

@@ -89,6 +89,7 @@ class ProcessLister:
     def __init__(self, index: int) -> None:
         self._index = index
         self._buffer = ctypes.create_string_buffer(128 * _LARGEST_ENTRY_BYTES)
+        self._samples = ctypes.create_string_buffer(_USUAL_SAMPLES * _SAMPLE.size)
         self._layouts = ("_v3", _newest_layout()), ("_v2", _ENTRY_24), ("", _ENTRY_16)
         self._empty_kinds: set[str] = set()
         self._uses: dict[int, GpuUse] = {}
@@ -147,10 +148,10 @@ class ProcessLister:
         """Return the SM utilisation by PID. The driver leaves out idle processes."""
         since_us = int((time.time() - _SAMPLE_WINDOW_S) * 1e6)
         # pynvml would ask the driver twice, the first time only for the size.
-        buffer, count = ctypes.create_string_buffer(_USUAL_SAMPLES * _SAMPLE.size), c_uint(_USUAL_SAMPLES)
+        buffer, count = self._samples, c_uint(_USUAL_SAMPLES)
         is_read = calls.call(_SAMPLE_LISTS[0], buffer, byref(count), c_ulonglong(since_us))
         if is_read and count.value < _USUAL_SAMPLES:
-            entries = _SAMPLE.iter_unpack(ctypes.string_at(buffer, count.value * _SAMPLE.size))
+            entries = _SAMPLE.iter_unpack(buffer[: count.value * _SAMPLE.size])
             return {pid: percent(share) for pid, _, share in sorted(entries, key=itemgetter(1))}
         if calls.status == binding.NVML_ERROR_NOT_FOUND:
             return {}
@@ -166,7 +167,7 @@ class ProcessLister:
             room = len(self._buffer) // _LARGEST_ENTRY_BYTES
             count = c_uint(room)
             if calls.call(name, byref(count), self._buffer):
-                return layout.iter_unpack(ctypes.string_at(self._buffer, min(count.value, room) * layout.size))
+                return layout.iter_unpack(self._buffer[: min(count.value, room) * layout.size])
             if calls.status != binding.NVML_ERROR_INSUFFICIENT_SIZE:
                 break
             room = max(room, min(2 * count.value, _MOST_ENTRIES))

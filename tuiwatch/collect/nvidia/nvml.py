@@ -18,6 +18,8 @@ UNAVAILABLE_64 = (1 << 64) - 1
 MOST_NVLINKS = 36
 
 _TEXT_BYTES = 96
+_TEMPERATURE_V1 = 1 << 24 | 12
+"""A structure's version holds its number and its size."""
 
 # The obsolete `pynvml` distribution shadows nvidia-ml-py, and keeps the same code one level down.
 binding: Any = getattr(pynvml, "nvml", pynvml)
@@ -107,8 +109,8 @@ class Calls:
 
     def call(self, name: str, *arguments: object) -> bool:
         """Call the library's own function, and return whether it succeeded. It raises GpuLost."""
-        function = None if (name, ()) in self._unsupported else _function(name)
-        self._note((name, ()), function(*self._handle, *arguments) if function else NOT_SUPPORTED)
+        function = None if name in self._unsupported else _function(name)
+        self._note(name, function(*self._handle, *arguments) if function else NOT_SUPPORTED)
         return self.status == OK
 
     def forget_unsupported(self) -> None:
@@ -174,13 +176,14 @@ def bus_id(calls: Calls) -> str | None:
 
 
 def memory(calls: Calls) -> GpuMemory:
-    info = calls.ask("nvmlDeviceGetMemoryInfo", binding.nvmlMemory_v2)
+    is_read = calls.call("nvmlDeviceGetMemoryInfo_v2", info := (ctypes.c_ulonglong * 5)(binding.nvmlMemory_v2))
+    _, total, reserved, _, used = info
+    if is_read and total:
+        return GpuMemory(known(total), known(used), known(reserved))
     # The older call counts the driver's share as used, so it must not stand in for a passing failure.
-    if calls.status == NOT_SUPPORTED:
-        info = calls.ask("nvmlDeviceGetMemoryInfo")
-    if info is None or (total_bytes := info.total) == 0:
-        return GpuMemory(absent=calls.status in (OK, NOT_SUPPORTED))
-    return GpuMemory(known(total_bytes), known(info.used), known(getattr(info, "reserved", None)))
+    if calls.status == NOT_SUPPORTED and (older := calls.ask("nvmlDeviceGetMemoryInfo")) and older.total:
+        return GpuMemory(known(older.total), known(older.used))
+    return GpuMemory(absent=calls.status in (OK, NOT_SUPPORTED))
 
 
 def utilization_percent(calls: Calls) -> tuple[int | None, int | None]:
@@ -196,7 +199,8 @@ def percent(reading: int | None) -> int | None:
 
 
 def temperature_c(calls: Calls) -> int | None:
-    degrees = calls.number("nvmlDeviceGetTemperatureV", binding.NVML_TEMPERATURE_GPU)
+    reading = (ctypes.c_int * 3)(_TEMPERATURE_V1, binding.NVML_TEMPERATURE_GPU)
+    degrees = reading[2] if calls.call("nvmlDeviceGetTemperatureV", reading) else None
     if calls.status == NOT_SUPPORTED:
         degrees = calls.number("nvmlDeviceGetTemperature", binding.NVML_TEMPERATURE_GPU)
     return None if degrees == -1 else degrees
@@ -237,6 +241,7 @@ def settings(calls: Calls) -> GpuSettings:
 
 
 @lru_cache(maxsize=64)
+@lru_cache(maxsize=32)
 def _reasons(bits: int) -> tuple[str, ...]:
     return tuple(reason for bit, reason in enumerate(_THROTTLE_BITS) if bits >> bit & 1)
 

@@ -26,6 +26,7 @@ _JUMPS = {"n": None, "P": "peak", "O": "oom", "F": "finding"}
 _MOMENT_NAMES = {None: "peak, OOM, mark or finding", "oom": "OOM"}
 KEPT_BYTES = 4 << 20
 _QUICK_LEVEL = 3
+_ENCODED_TOGETHER = 10
 
 
 class Position(NamedTuple):
@@ -180,6 +181,7 @@ class Rewind(Timeline):
         self._data: list[bytearray] = []
         self._stored: list[bytes] = []
         self._frames = 0
+        self._waiting: list[Frame] = []
 
     def add(self, frame: Frame) -> None:
         if self._ends and self.end - CLOCK_SLACK_S < frame.time <= self.end:
@@ -191,6 +193,7 @@ class Rewind(Timeline):
             self.move(by_s, max(jumps, default=0))
         is_full = self._frames >= MOST_FRAMES_A_MEMBER
         if self._encoder and (is_set_back or is_full or frame.time - self._starts[-1] >= MEMBER_S):
+            self._encode_waiting()
             self._stored.append(dumps(self._digests.take()))
             self._encoder = None
             while len(self._data) > 1 and sum(map(len, [*self._data, *self._stored])) > KEPT_BYTES:
@@ -201,12 +204,20 @@ class Rewind(Timeline):
             self._starts.append(frame.time)
             self._ends.append(frame.time)
             self._moves_s.append(0)
-        self._data[-1] += self._encoder.add(without_trails(frame))
         self._ends[-1], self._frames = frame.time, self._frames + 1
         self._cache.pop(self._starts[-1], None)
-        self._digests.add(frame)
+        self._waiting.append(frame)
+        if len(self._waiting) >= _ENCODED_TOGETHER:
+            self._encode_waiting()
+
+    def _encode_waiting(self) -> None:
+        """Encode several frames in a row, which takes far less CPU than one after each sleep."""
+        while self._waiting and self._encoder:
+            self._data[-1] += self._encoder.add(without_trails(frame := self._waiting.pop(0)))
+            self._digests.add(frame)
 
     def _decode(self, member: int) -> Iterator[Frame]:
+        self._encode_waiting()
         return MemberDecoder(bytes(self._data[member])).frames()
 
     def _stored_digest(self, member: int) -> Digest | None:

@@ -38,6 +38,8 @@ class PaneView(Widget):
 
     def show(self, pane: Pane, width: int, *, follow: bool, changes: list[Piece] | None) -> None:
         """Show the pane. Given `changes`, add the cells that differ to it, and do not ask Textual to paint."""
+        if changes is not None and not pane.height:
+            return
         if pane.height != self.pane.height:
             self.styles.height, self.display = pane.height, pane.height > 0
         self.pane, self._width, old = pane, width, self.rows
@@ -87,7 +89,8 @@ class ListView(PaneView, ScrollView, can_focus=False, inherit_bindings=False):
         follow = follow or self.pane.top_with_cursor(self.top) == self.top
         self.top = pane.top_with_cursor(self.top) if follow else min(self.top, pane.last_top)
         super().show(pane, width, follow=follow, changes=changes)
-        self.virtual_size = Size(0, pane.height + pane.last_top)
+        if (whole := Size(0, pane.height + pane.last_top)) != self.virtual_size:
+            self.virtual_size = whole
         if self.top != round(self.scroll_y):
             self.scroll_to(y=self.top, animate=False, force=True)
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from itertools import islice
 
 from tuiwatch.analysis.history import History
@@ -11,7 +12,7 @@ from tuiwatch.model.gpu import Activity, Gpu, GpuDetails, Instance
 from tuiwatch.render.charts import AXIS_WIDTH, Plot, bar, legend_rows, load_style, sparkline, with_axis
 from tuiwatch.render.palette import CACHE, METER
 from tuiwatch.render.table import Cell, Column, table
-from tuiwatch.render.text import BLANK, Row, cells, clean, fit, flow, labelled, row, rule, wrap
+from tuiwatch.render.text import BLANK, Row, cells, clean, flow, labelled, row, rule, wrap
 from tuiwatch.render.words import known, known_facts, known_phrases, phrase
 from tuiwatch.units import mib, size
 
@@ -26,6 +27,7 @@ _WHOLE_NAMES_WIDTH = 70
 _ON_OFF = {True: "on", False: "off", None: None}
 
 
+@lru_cache(maxsize=64)
 def short_name(name: str | None) -> str:
     """Return the name without the vendor's, and if it is still long, without words that its model number implies."""
     name = known(name).removeprefix("NVIDIA ").removeprefix("GeForce ")
@@ -37,8 +39,14 @@ def instance_name(gpu: Gpu, instance: Instance) -> str:
     return clean(instance.name or f"device {gpu.instances.index(instance)}").rpartition("MIG ")[2]
 
 
-def owner_texts(sizes: Mapping[str | None, int | None]) -> list[str]:
+def owner_texts(sizes: Mapping[str | None, int | None]) -> Sequence[str]:
     """Return ways to name these users, each shorter than the last. Whoever holds the most comes first."""
+    return _owner_texts(*sizes.items())
+
+
+@lru_cache(maxsize=256)
+def _owner_texts(*held: tuple[str | None, int | None]) -> Sequence[str]:
+    sizes = dict(held)
     users = sorted(sizes, key=lambda user: -(sizes[user] or 0))
     names = [clean(user or "unknown") for user in users]
     sized = (name + (phrase(" {}", sizes[user], mib) or "") for name, user in zip(names, users, strict=True))
@@ -77,9 +85,8 @@ def gpu_table(frame: Frame, gpus: Sequence[Gpu], history: History | None, width:
 
     def memory(line: _Line, room: int) -> Row:
         gpu, part = line
-        used, total = part.memory_used_bytes, part.memory_total_bytes
-        percent = f"{used / total:.0%}" if used is not None and total else ""
-        return row(*_memory_bar(part, cache.get(gpu.index, 0) * (part is gpu), max(0, room - 5)), percent.rjust(5))
+        cache_bytes = cache.get(gpu.index, 0) * (part is gpu)
+        return _memory_bar(part.memory_used_bytes, part.memory_total_bytes, cache_bytes, max(0, room - 5))
 
     def owned(line: _Line, room: int) -> Row:
         gpu, part = line
@@ -144,12 +151,14 @@ def _memory_figure(memory: Gpu | Instance) -> Cell:
     return f"{mib(memory.memory_used_bytes):>{len(total)}}/{total}" + " shared" * shared
 
 
-def _memory_bar(memory: Gpu | Instance, cache_bytes: int, width: int) -> Row:
-    used, total = memory.memory_used_bytes, memory.memory_total_bytes
+@lru_cache(maxsize=64)
+def _memory_bar(used: int | None, total: int | None, cache_bytes: int, width: int) -> Row:
+    """Draw a bar of this width, and its percentage after it."""
     if used is None or not total:
-        return fit(BLANK, width)
+        return BLANK
     cache = max(0, min(cache_bytes, used))
-    return bar([(used - cache, (METER, load_style(used / total))), (cache, CACHE)], total, width)
+    parts = [(used - cache, (METER, load_style(used / total))), (cache, CACHE)]
+    return row(*bar(parts, total, width), f"{used / total:5.0%}")
 
 
 def gpu_facts(gpu: Gpu) -> list[Row]:

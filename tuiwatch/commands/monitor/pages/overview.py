@@ -213,9 +213,8 @@ def _gpu_list(frame: Frame, history: History, chosen: Process | Gpu | None, widt
         rows: list[Row] = []
         for gpu, (first, *rest) in zip(frame.gpus, groups, strict=True):
             # Reverse video would turn the bars inside out, so it covers the index and name alone.
-            rows.append(
-                row(*restyle(row("▸", *first[:2]), "reverse"), *first[2:]) if gpu is chosen else row(" ", *first)
-            )
+            lead = restyle(row("▸", *first[:2]), "reverse") if gpu is chosen else ((" ", ""), *first[:2])
+            rows.append(lead + first[2:])
             rows += [row(" ", *spans) for spans in rest]
         return [row(" ", *heading), *rows[top:]]
 
