@@ -23,7 +23,7 @@ BIN = Path(sys.executable).parent
 LIVE = {"tuiwatch": [], "nvitop": ["--interval", "1", "-m", "full"], "gpustat": ["-i", "1", "-cup"]}
 ONCE = {"tuiwatch": ["snapshot"], "nvitop": ["-1"], "gpustat": ["-cup"]}
 SETTLE_S = 4
-TURNS = 15
+TURNS, LIVE_TURNS = 15, 3
 
 
 class Watched:
@@ -111,7 +111,9 @@ def main():
             for title, measure in (("One snapshot, s", snapshot_s), ("First frame, s", first_frame_s)):
                 turns = [[measure(name, env) for name in LIVE] for _ in range(TURNS)]
                 figures[title] = [median(column) for column in zip(*turns, strict=True)]
-            columns = zip(*(live(name, env, seconds) for name in LIVE), strict=True)
+            turns = [[live(name, env, seconds) for name in LIVE] for _ in range(LIVE_TURNS)]
+            medians = (map(median, zip(*own, strict=True)) for own in zip(*turns, strict=True))
+            columns = zip(*medians, strict=True)
             figures |= dict(zip(("CPU %, 32 processes", "Terminal bytes a second", "RSS, MiB"), columns, strict=True))
         with ExitStack() as stack:
             populate(stack, machine, 320)

@@ -82,6 +82,8 @@ def short_ram_size(size_bytes: float | None) -> str:
         return UNKNOWN
     if size_bytes >= 1000 * MIB:
         return f"{size_bytes / GIB:.{1 if size_bytes < 99.9 * GIB else 0}f}G"
+    if size_bytes > 0 and _IN_MIB.get():  # On the monitor, M is left to mean millions of parameters.
+        return f"{max(0.01, size_bytes / GIB):.2f}G"
     if size_bytes >= 1000 * KIB:
         return f"{size_bytes / MIB:.0f}M"
     return f"{max(1, size_bytes / KIB):.0f}K" if size_bytes > 0 else "0"

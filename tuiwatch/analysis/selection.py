@@ -26,8 +26,9 @@ class Selection(NamedTuple):
             return frame
         processes = tuple(filter(self._includes, frame.processes))
         hidden = [each for each in frame.processes if not self._includes(each)]
-        in_use = tuple(sorted({use.index for each in hidden for use in each.gpus if use.computes}))
-        frame = replace(frame, processes=processes, hidden_processes=len(hidden), gpus_of_hidden=in_use)
+        in_use = {use.index for each in hidden for use in each.gpus if use.computes}.union(frame.gpus_of_hidden)
+        count = frame.hidden_processes + len(hidden)
+        frame = replace(frame, processes=processes, hidden_processes=count, gpus_of_hidden=tuple(sorted(in_use)))
         if not self.gpus:
             return frame
         gpus = tuple(gpu for gpu in frame.gpus if gpu.index in self.gpus)

@@ -138,13 +138,18 @@ def _matches(process: Process, word: str) -> bool:
 
 def _age(process: Process, now: float) -> str | None:
     now = process.job.ending.time if process.job and process.job.ending else now
-    return None if process.started is None else duration(max(0, int(now - process.started)))
+    return None if process.started is None else _in_minutes(now - process.started)
+
+
+def _in_minutes(seconds: float) -> str:
+    """Write a time that keeps growing. After a minute it has no seconds, so that a list of processes stands still."""
+    return f"{seconds // 60:.0f}m" if 60 <= seconds < 3600 else duration(max(0, int(seconds)))
 
 
 def _idle(process: Process, now: float, least_s: float = _IDLE_SHOWN_S) -> str | None:
     """Return the least time for which the process has run no kernel, or None if it is at work or may be."""
     since = process.quiet_since or process.idle_since
-    return None if since is None or now - since < least_s else duration(max(0, int(now - since)))
+    return None if since is None or now - since < least_s else _in_minutes(now - since)
 
 
 def _idle_cell(process: Process, now: float) -> Cell:
