@@ -70,7 +70,9 @@ def test_a_page_s_commands_do_what_it_shows(page, machine, spawn, tmp_path):
             # A simulated trial is for a machine with no GPU, as this one is.
             where = {"env": os.environ | {"PATH": env["PATH"]}, "cwd": ROOT} if "--simulate" in words else {"env": env}
             result = subprocess.run(words, capture_output=True, text=True, timeout=300, check=True, **where)
-            assert missing(shown or ["RTX 3090" if "--brief" in words else "train.py"], result.stdout) == [], result.stdout
+            assert missing(shown or ["RTX 3090" if "--brief" in words else "train.py"], result.stdout) == [], (
+                result.stdout
+            )
 
 
 def test_the_ways_to_install_give_the_command(machine, tmp_path):

@@ -192,10 +192,12 @@ def test_the_monitor_marks_a_peak_between_samples_and_a_recording_keeps_it(machi
     job = script(PRELUDE + "    kept = take(1024); pause(); take(5 * 1024); pause()", simulated.env(cuda=True))
     job.next()
     with Terminal("--interval", 0.2, "--record", tmp_path / "r", env=simulated.env(), size=(160, 40)) as terminal:
-        terminal.wait_for("allocated 1.0G")
+        terminal.wait_for("allocated 1024 MiB")
         time.sleep(0.5)
         job.next()
-        terminal.wait_for(lambda text: "peak 6.0G ▼" in text or "▼ peak 6.0G " in text.partition("allocated 1.0G")[0])
+        terminal.wait_for(
+            lambda text: "peak 6144 MiB ▼" in text or "▼ peak 6144 MiB " in text.partition("allocated 1024 MiB")[0]
+        )
         terminal.press("q")
         assert terminal.wait_for_exit() == 0
     [rank] = json.loads(tuiwatch("report", tmp_path / "r", "--json").stdout)["ranks"]
