@@ -2,6 +2,8 @@
 
 import queue
 
+import pytest
+
 from support.commands import MIB, eventually, snapshot, tuiwatch
 from tuiwatch.analysis.layer_map import LOSS, OTHER, device_maps
 from tuiwatch.analysis.layers import peak_place
@@ -79,3 +81,33 @@ def test_a_running_job_is_asked_and_places_its_peak_in_backward_the_loss_and_a_l
     assert [high["stage"] for high in process["torch"]["models"][0]["highs"]] == ["forward", "eval"]
     job.finish()
     assert "in eval, in 2" in tuiwatch("report", env=env).stdout
+
+
+PARTS = """
+    import gc, torch, tuiwatch
+    from torch import nn
+    def make(width):
+        model = nn.Sequential(*(nn.Linear(width, width) for _ in range(3))).cuda()
+        optimizer = torch.optim.Adam(model.parameters())
+        tuiwatch.watch(model, optimizer, layers=True)
+        return model, optimizer
+    def train(model, optimizer, batches=1):
+        for _ in range(4):
+            for _ in range(batches):
+                model(torch.ones(16384, model[0].in_features, device="cuda")).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+"""
+
+
+@pytest.mark.parametrize("between", ["del large; gc.collect()", "pass"])
+def test_a_smaller_model_is_measured_after_a_larger_one(gpu, script, between):
+    steps = f"large = make(2048); train(*large)\n    {between}\n    small = make(512); train(*small); pause()"
+    job = script(f"{PARTS}    {steps}\n", gpu.env(cuda=True))
+    job.next()
+
+    def kept_mib():
+        layers = (layer for model in job.job().models for layer in model.layers if layer.parameters == 512 * 513)
+        return [(layer.kept_bytes or 0) // MIB for layer in layers]
+
+    eventually(lambda: kept_mib() == [32] * 3)

@@ -44,6 +44,7 @@ class _Result(NamedTuple):
     activations: dict[LayerKey, tuple[int, int | None]]
     """This gives each layer's kept bytes and its transient bytes."""
     highs: list[tuple[int, MeasuredHigh]]
+    models: list[Callable[[], object]]
 
     @property
     def bytes(self) -> int:
@@ -58,6 +59,8 @@ class _Pass:
         self.token, self.first_call = object(), task.calls
         self.layers: dict[int, LayerKey] = {}
         self.names: dict[int, list[str]] = {}
+        self.models: list[Callable[[], object]] = []
+        """These are weak references."""
         self.open = Stretch(kind)
         self.running: list[_Call] = []
         self.transients: dict[LayerKey, int | None] = {}
@@ -125,6 +128,10 @@ class LayerActivations:
                 found = [(node.name, keys) for node, whole in layers_of(tree) if (keys := _keys(node, whole))]
                 now.layers |= {key: (tree.key, name) for name, keys in found for key in keys}
                 now.names[tree.key] = [name for name, _ in found]
+                now.models.append(tree.module)
+            # A pass of a model that has gone would hide those of a smaller one that takes its place.
+            kept = self._highest.items()
+            self._highest = {key: old for key, old in kept if all(model() is not None for model in old.models)}
             stages.on_peaks, task.thread.measures_layers = now.saw, True
 
     def called_again(self, task: TaskStages) -> None:
@@ -249,12 +256,15 @@ class LayerActivations:
         """Publish the highest pass of each kind so far, and return this one."""
         kept = now.timeline.kept()
         activations = {layer: (max(0, kept[layer]), most) for layer, most in now.transients.items()}
-        result, overlaps = _Result(activations, [*now.timeline.highs(now.names)]), self._stages.overlaps != now.overlaps
+        result = _Result(activations, [*now.timeline.highs(now.names)], now.models)
+        overlaps = self._stages.overlaps != now.overlaps
         if result.highs and not overlaps and result.bytes >= self._highest.get(now.kind, result).bytes:
             self._highest[now.kind] = result
         results = [self._highest[kind] for kind in _STAGES if kind in self._highest]
+        # A model that took no part in the highest passes has this one's activations.
+        sources = [*results, result] if result.highs and not overlaps else results
         for model in now.names:
-            owns = ({name: own for (key, name), own in each.activations.items() if key == model} for each in results)
+            owns = ({name: own for (key, name), own in each.activations.items() if key == model} for each in sources)
             own = next(filter(None, owns), {})
             note = _OVERLAP if overlaps else _NO_GPU if not result.highs else _COMPILED if now.saw_compiled else None
             highs = tuple(high for each in results for key, high in each.highs if key == model)
