@@ -111,3 +111,10 @@ def test_a_smaller_model_is_measured_after_a_larger_one(gpu, script, between):
         return [(layer.kept_bytes or 0) // MIB for layer in layers]
 
     eventually(lambda: kept_mib() == [32] * 3)
+
+
+@pytest.mark.parametrize("batches", [2, 12])
+def test_measuring_from_the_start_finds_the_peak_of_a_job_that_accumulates(gpu, script, batches):
+    job = script(f"{PARTS}    parts = make(2048); train(*parts, {batches}); pause()\n", gpu.env(cuda=True))
+    job.next()
+    eventually(lambda: peak_place(job.job(), "cuda:0"))

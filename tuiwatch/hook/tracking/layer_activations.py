@@ -95,6 +95,8 @@ class LayerActivations:
         self._passes_left = dict.fromkeys(_STAGES, 0)
         self._pass: _Pass | None = None
         self._highest: dict[str, _Result] = {}
+        self._awaits_state = False
+        """Training was measured before the first step, which makes the optimizer's state."""
 
     def request(self) -> None:
         """Measure the next training step and the next evaluation pass. Any thread may call this."""
@@ -104,9 +106,11 @@ class LayerActivations:
     @property
     def is_idle(self) -> bool:
         """Tell whether training may take its shortcut, which an evaluation ends anyway."""
-        return self._pass is None and not self._passes_left["forward"]
+        return self._pass is None and not (self._passes_left["forward"] or self._awaits_state)
 
     def begin(self, task: TaskStages, kind: str) -> None:
+        if self._awaits_state and self._progress.step:
+            self._awaits_state, self._passes_left["forward"] = False, _MOST_PASSES
         if not (self._pass or self._passes_left[kind]):
             return
         stages = self._stages
@@ -225,6 +229,10 @@ class LayerActivations:
         )
         # A loop's second call is often higher than its first, whose output is still alive.
         was_first_call = now.kind == "eval" and now.task.calls == 2 and now.first_call == 1
+        # With accumulation, the next batch is higher, since it runs beside this one's gradients.
+        accumulates = now.forward_length and all(each.stage != "optimizer" for each in now.timeline.stretches)
+        was_first_call |= bool(accumulates) and not any(high.had_gradients for _, high in result.highs)
+        self._awaits_state |= now.kind == "forward" and not now.timeline.step
         if now.warms_up:
             self._highest.pop(now.kind, None)
         elif not (falls_short or was_first_call):
