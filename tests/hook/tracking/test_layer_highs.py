@@ -118,3 +118,17 @@ def test_measuring_from_the_start_finds_the_peak_of_a_job_that_accumulates(gpu, 
     job = script(f"{PARTS}    parts = make(2048); train(*parts, {batches}); pause()\n", gpu.env(cuda=True))
     job.next()
     eventually(lambda: peak_place(job.job(), "cuda:0"))
+
+
+def test_a_pass_that_dies_of_an_oom_shows_the_activations_so_far(gpu, script):
+    steps = """
+    model, optimizer = make(1024)
+    model[2].register_forward_hook(lambda *_: torch.empty(1 << 40, device="cuda"))
+    pause()
+    train(model, optimizer)
+    """
+    job = script(PARTS + steps, env := gpu.env(cuda=True))
+    job.next()
+    job.finish(1)
+    report = tuiwatch("report", "--full", env=env).stdout
+    assert "Kept" in report and "Without activations" not in report

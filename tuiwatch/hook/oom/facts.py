@@ -217,6 +217,7 @@ class OomRecorder:
         self, index: int, request_bytes: int, free_bytes: int, total_bytes: int = 0, outside: OutsideOom | None = None
     ) -> Event | None:
         state, counter, task = self._state, self._state.counter, self._state.detector.task()
+        state.detector.layer_activations.ran_out(task)
         if monotonic() > self._recount_due or counter.is_affordable():
             _ = counter.count(CountContext(state.detector.local.thread)) or counter.count(CountContext())
             self._recount_due = monotonic() + _RECOUNT_S

@@ -209,6 +209,14 @@ class LayerActivations:
                 self._cut(now, Stretch(stage, in_model=False, reached=0))
                 self._report(now)
 
+    def ran_out(self, task: TaskStages) -> None:
+        """Publish the pass as far as it has come, since an OOM may end the job."""
+        with self._stages.allocator.lock:
+            if (now := self._pass) and now.task is task:
+                self._cut(now, now.open)
+                self._report(now)
+                self._counter.allow_a_count()
+
     def finish(self, task: TaskStages) -> None:
         with self._stages.allocator.lock:
             if (now := self._pass) and now.task is task:
