@@ -7,9 +7,12 @@ from support.frames import allocator, frame, job, layer, mixture, oom, process, 
 from support.monitor import Monitor
 from tuiwatch.analysis.layers import peak_place
 from tuiwatch.commands.monitor.state import Actions
+from tuiwatch.model.ending import Ending
 from tuiwatch.model.job import Circumstances
 from tuiwatch.model.layers import MeasuredHigh, Model
 from tuiwatch.render.panes.layer_map import layer_strips
+from tuiwatch.render.panes.layers import layers_page
+from tuiwatch.render.panes.peaks import headline
 from tuiwatch.render.text import plain_text, row_width
 from tuiwatch.wire.jobs import Reply
 
@@ -80,3 +83,10 @@ def test_opening_the_page_asks_once_unless_readonly_and_arrows_zoom(readonly):
         assert "Inside layers.0," in ui.press("right", "right") and "└mlp" in ui.text
         assert "Inside" not in ui.press("left", "left", "left")
     assert asked == ([] if readonly else [100])
+
+
+@pytest.mark.parametrize(("top", "place"), [("eval", " in head"), ("optimizer", "")])
+def test_the_headline_names_a_layer_only_if_it_was_measured_in_the_stage_of_the_peak(top, place):
+    peaks = stages(**{"eval": 4 * GIB, top: 4 * GIB + 8 * MIB})
+    shown = measured(IN_HEAD, peak_bytes=4 * GIB + 8 * MIB, stages=peaks, step=40)
+    assert f"{top} sets the peak, 4.01 GiB{place}." in plain_text(headline(shown, shown.devices[0], 90), 90)

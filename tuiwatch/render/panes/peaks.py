@@ -60,8 +60,12 @@ def headline(job: Job, device: Allocator, width: int) -> list[Row]:
     if stage is None or (job.is_starting and job.step):
         return []
     training = training_bytes(job, device) if is_inference(stage) else 0
+    lower = (each for each in job.stages if each.exact and _peak_bytes(each) < _peak_bytes(stage))
     text = f"{stage.name} sets the peak" + f" on {device.device}" * (len(job.devices) > 1)
-    text += f", {size(peak)}" + (f" {place[1]}" if (place := peak_place(job, device.device)) else "")
+    # Another stage may come within a hair of the peak, at a layer of its own.
+    place = peak_place(job, device.device)
+    is_other = place and any(each.name == place[0] and each.device == device.device for each in lower)
+    text += f", {size(peak)}" + (f" {place[1]}" if place and not is_other else "")
     text += f": {peak / training:.1f} times training's." if 0 < 1.1 * training <= peak else "."
     rows = wrap(text, width, "bold", (f"{PEAK[0]} ", PEAK[1]))
     if advice := peak_advice(job, device):
