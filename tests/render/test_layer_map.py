@@ -38,7 +38,7 @@ def test_widths_follow_the_memory_and_the_higher_stage_marks_its_layer():
     _, marks, strip, names, _ = lines(shown)
     assert strip == "cuda:0 " + "▓" * 19 + " " + "▓" * 20 + "▇" * 40 + " 4096"
     assert names.index("└head 3072") == 27 and "norm" not in names
-    assert marks.index("▼") == 57 and "in eval, in head" in marks
+    assert marks.index("▼") == 57 and "in eval, in head" in marks and "%" not in marks
     assert peak_place(shown, "cuda:0") == ("eval", "in head")
 
 
@@ -90,3 +90,7 @@ def test_the_headline_names_a_layer_only_if_it_was_measured_in_the_stage_of_the_
     peaks = stages(**{"eval": 4 * GIB, top: 4 * GIB + 8 * MIB})
     shown = measured(IN_HEAD, peak_bytes=4 * GIB + 8 * MIB, stages=peaks, step=40)
     assert f"{top} sets the peak, 4.01 GiB{place}." in plain_text(headline(shown, shown.devices[0], 90), 90)
+
+
+def test_a_job_that_has_ended_is_told_to_measure_from_the_start():
+    assert "tuiwatch run --layers measures them." in plain_text(layers_page(measured(ending=Ending(0)), 80), 80)

@@ -64,11 +64,12 @@ def is_the_peak(high: MeasuredHigh, peak_bytes: int) -> bool:
 
 def place_words(high: MeasuredHigh) -> str:
     """Say where the moment fell, as in `in layers.3` or `in the loss after lm_head`."""
+    layer = f"layer {high.layer}" if high.layer and high.layer.isdecimal() else high.layer
     if high.in_loss:
-        return f"in the loss after {high.layer}" if high.layer else "in the loss"
+        return f"in the loss after {layer}" if high.layer else "in the loss"
     if high.layer is None:
         return "in its step" if high.stage == "optimizer" else "at an unknown layer"
-    return f"{'after' if high.is_after_layer else 'in'} {high.layer}"
+    return f"{'after' if high.is_after_layer else 'in'} {layer}"
 
 
 def peak_place(job: Job, device: str) -> tuple[str, str] | None:

@@ -61,7 +61,7 @@ def test_a_running_job_is_asked_and_places_its_peak_in_backward_the_loss_and_a_l
     unmeasured_bytes = job.job().devices[0].peak_allocated_bytes
     ask()
     assert job.next() == {"is_off": True}
-    eventually(lambda: place() == ("backward", "in 1"))
+    eventually(lambda: place() == ("backward", "in layer 1"))
     [shown] = device_maps((state := job.job()).models)
     assert shown.bytes == state.devices[0].peak_allocated_bytes == unmeasured_bytes
     assert [block.parts[1] > 0 for block in shown.blocks if block.key[0] == 0] == [False, False, True]
@@ -70,17 +70,17 @@ def test_a_running_job_is_asked_and_places_its_peak_in_backward_the_loss_and_a_l
     eventually(lambda: place() is None)
     ask()
     job.next()
-    eventually(lambda: place() == ("forward", "in the loss after 2"))
+    eventually(lambda: place() == ("forward", "in the loss after layer 2"))
     blocks = {block.key: block.bytes // MIB for block in device_maps(job.job().models)[0].blocks}
     assert abs(blocks[LOSS] - 900) <= 32 and blocks[OTHER] < 100
 
     job.next()
-    eventually(lambda: place() == ("eval", "in 2"))
-    assert "in eval, in 2" in tuiwatch("snapshot", env=env).stdout
+    eventually(lambda: place() == ("eval", "in layer 2"))
+    assert "in eval, in layer 2" in tuiwatch("snapshot", env=env).stdout
     [process] = [each for each in snapshot(env)["processes"] if each["pid"] == job.pid]
     assert [high["stage"] for high in process["torch"]["models"][0]["highs"]] == ["forward", "eval"]
     job.finish()
-    assert "in eval, in 2" in tuiwatch("report", env=env).stdout
+    assert "in eval, in layer 2" in tuiwatch("report", env=env).stdout
 
 
 PARTS = """

@@ -268,11 +268,10 @@ def _marks(models: Sequence[Model], shown: DeviceMap, facts: _Facts) -> list[_Ma
     if high := shown.high:
         stage, place = clean(high.stage), clean(place_words(high))
         word = "peak" if is_the_peak(high, facts.peak_bytes) else "high"
-        share = f"{high.bytes * 100 // max(1, facts.peak_bytes)}% of the peak"
         what = "peak" if word == "peak" else f"high of step {high.step}"
         full = f"{what}: {mib(high.bytes)} MiB in {stage}, {place}"
-        labels = (f"{full} ({share})", full, f"{word} in {stage}, {place}", f"{word} in {stage}", word)
-        marks.append(_Mark(palette.PEAK, shown.high_at, labels[not 0 < high.bytes <= facts.peak_bytes :]))
+        labels = (full, f"{word} in {stage}, {place}", f"{word} in {stage}", word)
+        marks.append(_Mark(palette.PEAK, shown.high_at, labels))
     return marks
 
 

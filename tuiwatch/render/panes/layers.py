@@ -168,10 +168,8 @@ def layer_map(models: Sequence[Model], width: int) -> list[Row]:
 
 def layers_page(job: Job, width: int) -> list[Row]:
     """Draw a job's map above its tables."""
-    return [
-        *layer_strips(job, width, _MOST_MAP_ROWS, "In the monitor, l measures them."),
-        *layer_map(job.models, width),
-    ]
+    hint = "tuiwatch run --layers measures them." if job.ending else "In the monitor, l measures them."
+    return [*layer_strips(job, width, _MOST_MAP_ROWS, hint), *layer_map(job.models, width)]
 
 
 def model_title(model: Model) -> str:
