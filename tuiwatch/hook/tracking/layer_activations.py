@@ -44,6 +44,7 @@ class _Result(NamedTuple):
     activations: dict[LayerKey, tuple[int, int | None]]
     """This gives each layer's kept bytes and its transient bytes."""
     highs: list[tuple[int, MeasuredHigh]]
+    models: list[Callable[[], object]]
 
     @property
     def bytes(self) -> int:
@@ -58,6 +59,8 @@ class _Pass:
         self.token, self.first_call = object(), task.calls
         self.layers: dict[int, LayerKey] = {}
         self.names: dict[int, list[str]] = {}
+        self.models: list[Callable[[], object]] = []
+        """These are weak references."""
         self.open = Stretch(kind)
         self.running: list[_Call] = []
         self.transients: dict[LayerKey, int | None] = {}
@@ -92,6 +95,8 @@ class LayerActivations:
         self._passes_left = dict.fromkeys(_STAGES, 0)
         self._pass: _Pass | None = None
         self._highest: dict[str, _Result] = {}
+        self._awaits_state = False
+        """Training was measured before the first step, which makes the optimizer's state."""
 
     def request(self) -> None:
         """Measure the next training step and the next evaluation pass. Any thread may call this."""
@@ -101,9 +106,11 @@ class LayerActivations:
     @property
     def is_idle(self) -> bool:
         """Tell whether training may take its shortcut, which an evaluation ends anyway."""
-        return self._pass is None and not self._passes_left["forward"]
+        return self._pass is None and not (self._passes_left["forward"] or self._awaits_state)
 
     def begin(self, task: TaskStages, kind: str) -> None:
+        if self._awaits_state and self._progress.step:
+            self._awaits_state, self._passes_left["forward"] = False, _MOST_PASSES
         if not (self._pass or self._passes_left[kind]):
             return
         stages = self._stages
@@ -125,6 +132,10 @@ class LayerActivations:
                 found = [(node.name, keys) for node, whole in layers_of(tree) if (keys := _keys(node, whole))]
                 now.layers |= {key: (tree.key, name) for name, keys in found for key in keys}
                 now.names[tree.key] = [name for name, _ in found]
+                now.models.append(tree.module)
+            # A pass of a model that has gone would hide those of a smaller one that takes its place.
+            kept = self._highest.items()
+            self._highest = {key: old for key, old in kept if all(model() is not None for model in old.models)}
             stages.on_peaks, task.thread.measures_layers = now.saw, True
 
     def called_again(self, task: TaskStages) -> None:
@@ -198,6 +209,14 @@ class LayerActivations:
                 self._cut(now, Stretch(stage, in_model=False, reached=0))
                 self._report(now)
 
+    def ran_out(self, task: TaskStages) -> None:
+        """Publish the pass as far as it has come, since an OOM may end the job."""
+        with self._stages.allocator.lock:
+            if (now := self._pass) and now.task is task:
+                self._cut(now, now.open)
+                self._report(now)
+                self._counter.allow_a_count()
+
     def finish(self, task: TaskStages) -> None:
         with self._stages.allocator.lock:
             if (now := self._pass) and now.task is task:
@@ -218,6 +237,10 @@ class LayerActivations:
         )
         # A loop's second call is often higher than its first, whose output is still alive.
         was_first_call = now.kind == "eval" and now.task.calls == 2 and now.first_call == 1
+        # With accumulation, the next batch is higher, since it runs beside this one's gradients.
+        accumulates = now.forward_length and all(each.stage != "optimizer" for each in now.timeline.stretches)
+        was_first_call |= bool(accumulates) and not any(high.had_gradients for _, high in result.highs)
+        self._awaits_state |= now.kind == "forward" and not now.timeline.step
         if now.warms_up:
             self._highest.pop(now.kind, None)
         elif not (falls_short or was_first_call):
@@ -249,12 +272,15 @@ class LayerActivations:
         """Publish the highest pass of each kind so far, and return this one."""
         kept = now.timeline.kept()
         activations = {layer: (max(0, kept[layer]), most) for layer, most in now.transients.items()}
-        result, overlaps = _Result(activations, [*now.timeline.highs(now.names)]), self._stages.overlaps != now.overlaps
+        result = _Result(activations, [*now.timeline.highs(now.names)], now.models)
+        overlaps = self._stages.overlaps != now.overlaps
         if result.highs and not overlaps and result.bytes >= self._highest.get(now.kind, result).bytes:
             self._highest[now.kind] = result
         results = [self._highest[kind] for kind in _STAGES if kind in self._highest]
+        # A model that took no part in the highest passes has this one's activations.
+        sources = [*results, result] if result.highs and not overlaps else results
         for model in now.names:
-            owns = ({name: own for (key, name), own in each.activations.items() if key == model} for each in results)
+            owns = ({name: own for (key, name), own in each.activations.items() if key == model} for each in sources)
             own = next(filter(None, owns), {})
             note = _OVERLAP if overlaps else _NO_GPU if not result.highs else _COMPILED if now.saw_compiled else None
             highs = tuple(high for each in results for key, high in each.highs if key == model)
