@@ -111,8 +111,8 @@ SCREENS = {
     "stacks": (frame(GPUS, RANKS[:8]), "S", "differs"),
     "hosts": (HOSTS, "", "Hosts"),
     "ranks": (HOSTS, "tab enter", "holds most"),
-    "step": (ON_CPU, "enter", "samples/s"),
-    "step-on-gpu": (ON_BOTH, "enter", "samples/s"),
+    "step": (ON_CPU, "", "Layer map"),
+    "step-on-gpu": (ON_BOTH, "", "Layer map"),
     "step-table": (ON_BOTH, "enter end", "Step time over the run"),
     "slow-rank": (frame(GPUS[:4], WAITING), "r", "The others wait"),
 }
