@@ -210,7 +210,10 @@ Forest = tuple[tuple[LayerNode, ...], ...]
 
 @cached_by_identity(32)
 def forest(models: Sequence[Model], search: str = "") -> Forest:
-    """Return the models' trees. With a search, they hold and count only the tensors whose whole names contain it."""
+    """Return the models' trees. With a search, they hold and count only the tensors whose whole names contain it.
+
+    A search that begins with `!` keeps the other tensors.
+    """
     trees = []
     for model in models:
         nodes = _matches(model, search.lower()) if search else map(_layer_node, *_shown(model))
@@ -275,10 +278,11 @@ def _layer_node(layer: Layer, tensors: Sequence[Tensor]) -> LayerNode:
 
 def _matches(model: Model, search: str) -> Iterator[LayerNode]:
     known: dict[tuple[int, tuple[str, ...], bool], tuple[list[Tensor], Layer]] = {}
+    search, is_wanted = search.removeprefix("!") or search, not search.startswith("!") or search == "!"
     for layer in model.layers:
         tensors, prefix = model.tensors_of(layer), f"{layer.name.lower()}."
         if search in prefix:
-            yield _layer_node(layer, tensors)
+            yield from [_layer_node(layer, tensors)] if is_wanted else []
             continue
         # A match may begin in the layer's name and end in the tensor's.
         ends = tuple(
@@ -286,7 +290,8 @@ def _matches(model: Model, search: str) -> Iterator[LayerNode]:
         )
         case = id(tensors), ends, layer.offloaded
         if case not in known:
-            found = [each for each in tensors if search in (name := each.name.lower()) or name.startswith(ends)]
+            names = ((each, each.name.lower()) for each in tensors)
+            found = [each for each, name in names if (search in name or name.startswith(ends)) == is_wanted]
             known[case] = found, _figures("", found, layer.offloaded)
         found, figures = known[case]
         if found:

@@ -65,7 +65,7 @@ def peak_advice(job: Job, device: Allocator) -> Advice | None:
         freed = parts.activations // 2 - max(0, int(trained * parts.parameters) - parts.gradients)
         text, floor = "Halve the batch and accumulate gradients", _highest(job, device, ("optimizer", *_INFERENCE))
     elif stage.name == "optimizer" and not job.is_starting:
-        text, freed = "Make the optimizer with fused=True or foreach=False", parts.activations
+        text, freed = "Give the optimizer fused=True, or failing that foreach=False", parts.activations
         floor = _highest(job, device, (*_PASSES, *_INFERENCE))
     else:
         return None

@@ -80,7 +80,8 @@ def ending_words(job: Job, *, with_text: bool = True) -> str:
     how = f" in its handler for {handled}{limit}" if handled else ""
     if ending.state == "ended":
         return f"ended{how} with {'no uncaught error' if ending.status is None else 'exit status 0'}."
-    how += f" with exit status {ending.status}" if ending.status else f" by {signal}" if signal else ""
+    status = None if (ending.status, ending.error_type) == (1, "OutOfMemoryError") else ending.status
+    how += f" with exit status {status}" if status else f" by {signal}" if signal else ""
     error = ending.error if with_text else ending.error_type
     is_telling = error and error not in ("SystemExit", f"SystemExit: {ending.status}")
     return f"failed{how}: {crop(clean(error[:1000]), 240)}" if error and (is_telling or not how) else f"failed{how}."

@@ -132,6 +132,8 @@ def test_the_trees_filter_finds_what_is_closed_and_leaves_the_processes_alone(mo
     assert found in text and "embed" not in text and "Matching" in text
     assert monitor.press("escape") == before
     assert "None matches" in monitor.press("/", *"zz", "enter")
+    text = monitor.press("escape", "/", *"!layers", "enter")
+    assert " embed " in text and "+ layers" not in text and "None matches" not in text
     assert monitor.pids("l") == [3, 2, 1]
 
 

@@ -151,7 +151,7 @@ class ProcessLister:
         buffer, count = self._samples, c_uint(_USUAL_SAMPLES)
         is_read = calls.call(_SAMPLE_LISTS[0], buffer, byref(count), c_ulonglong(since_us))
         if is_read and count.value < _USUAL_SAMPLES:
-            entries = _SAMPLE.iter_unpack(buffer[: count.value * _SAMPLE.size])
+            entries = _SAMPLE.iter_unpack(ctypes.string_at(buffer, count.value * _SAMPLE.size))
             return {pid: percent(share) for pid, _, share in sorted(entries, key=itemgetter(1))}
         if calls.status == binding.NVML_ERROR_NOT_FOUND:
             return {}
@@ -167,7 +167,7 @@ class ProcessLister:
             room = len(self._buffer) // _LARGEST_ENTRY_BYTES
             count = c_uint(room)
             if calls.call(name, byref(count), self._buffer):
-                return layout.iter_unpack(self._buffer[: min(count.value, room) * layout.size])
+                return layout.iter_unpack(ctypes.string_at(self._buffer, min(count.value, room) * layout.size))
             if calls.status != binding.NVML_ERROR_INSUFFICIENT_SIZE:
                 break
             room = max(room, min(2 * count.value, _MOST_ENTRIES))

@@ -176,7 +176,8 @@ class HostState:
 
     def first_page(self, width: int, height: int) -> Page:
         frame, history = self.shown
-        return overview(frame, history, self.view, *self.selected(frame), width, height)
+        can_measure = self.actions.ask_layers is not None and self.player is None
+        return overview(frame, history, self.view, *self.selected(frame), width, height, can_measure=can_measure)
 
     def first_facts(self) -> set[str]:
         return self.facts(self.selected().row) | {"overview"}

@@ -28,13 +28,17 @@ class Zoom(NamedTuple):
     cursor: frozenset[BlockKey]
 
 
+NEXT_RUN_HINT = "tuiwatch run --layers measures them."
+
+
 class _Facts(NamedTuple):
     """These are what the map needs of a device besides its layers. They seldom change, so the drawing is cached."""
 
     device: str
     peak_bytes: int = 0
     peak_stage: str | None = None
-    has_oom: bool = False
+    oom_stage: str | None = None
+    """This is None with no OOM, and empty if the OOM was in no stage."""
     oom_module: str | None = None
 
 
@@ -183,9 +187,9 @@ def _facts(job: Job, device: str) -> _Facts:
         return _Facts(device)
     peak_bytes = allocator.peak_allocated_bytes
     stages = (each.name for each in job.stages if each.device == device and each.peak_allocated_bytes == peak_bytes)
-    oom = next((each.oom for each in reversed(job.events) if each.oom and each.device == device), None)
-    module = oom.circumstances.module if oom and oom.circumstances else None
-    return _Facts(device, peak_bytes, next(stages, None), oom is not None, module)
+    event = next((each for each in reversed(job.events) if each.oom and each.device == device), None)
+    module = event.oom.circumstances.module if event and event.oom and event.oom.circumstances else None
+    return _Facts(device, peak_bytes, next(stages, None), (event.stage or "") if event else None, module)
 
 
 @cached_by_identity(16)
@@ -215,7 +219,7 @@ def _drawn(
 
     # Each row has a rank, and those of the highest ranks are dropped until the rest fit.
     ranked: list[tuple[int, Row]] = []
-    main = max(range(len(maps)), key=lambda place: (facts[place].has_oom, facts[place].peak_bytes))
+    main = max(range(len(maps)), key=lambda place: (facts[place].oom_stage is not None, facts[place].peak_bytes))
     strips = [_Strip(each.blocks, scale_bytes, room, cursor) for each in maps]
     bars = {}
     for place, (each, strip) in enumerate(zip(maps, strips, strict=True)):
@@ -261,9 +265,10 @@ def _largest_range(shown: DeviceMap) -> str:
 
 def _marks(models: Sequence[Model], shown: DeviceMap, facts: _Facts) -> list[_Mark]:
     marks = []
-    if facts.has_oom:
+    if facts.oom_stage is not None:
         at = layer_running(models, facts.oom_module)
-        words = (f"OOM in {short_name(at[1])}", "OOM") if at else ("× OOM at an unknown layer", "× OOM")
+        where = "in the optimizer's step" if facts.oom_stage == "optimizer" else "at an unknown layer"
+        words = (f"OOM in {short_name(at[1])}", "OOM") if at else (f"× OOM {where}", "× OOM")
         marks.append(_Mark(palette.OOM, at, words))
     if high := shown.high:
         stage, place = clean(high.stage), clean(place_words(high))

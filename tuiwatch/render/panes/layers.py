@@ -7,7 +7,7 @@ from tuiwatch.model.job import Job
 from tuiwatch.model.layers import Layer, Model
 from tuiwatch.render.charts import bar
 from tuiwatch.render.palette import METER, WEIGHTS
-from tuiwatch.render.panes.layer_map import layer_strips, short_name
+from tuiwatch.render.panes.layer_map import NEXT_RUN_HINT, layer_strips, short_name
 from tuiwatch.render.table import Cell, Column, Layout, table
 from tuiwatch.render.text import BLANK, IN_MIB, Row, cells, clean, row, row_width, rule, wrap
 from tuiwatch.units import count, exact_count, exact_mib, mib, plural, shape_text
@@ -168,7 +168,7 @@ def layer_map(models: Sequence[Model], width: int) -> list[Row]:
 
 def layers_page(job: Job, width: int) -> list[Row]:
     """Draw a job's map above its tables."""
-    hint = "tuiwatch run --layers measures them." if job.ending else "In the monitor, l measures them."
+    hint = NEXT_RUN_HINT if job.ending else "In the monitor, l measures them."
     return [*layer_strips(job, width, _MOST_MAP_ROWS, hint), *layer_map(job.models, width)]
 
 

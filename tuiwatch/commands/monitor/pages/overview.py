@@ -15,7 +15,7 @@ from tuiwatch.render.layout import Page, Pane, list_width, place_words, still
 from tuiwatch.render.panes.findings import findings_foot
 from tuiwatch.render.panes.gpus import gpu_graph, gpu_heading, gpu_pane, gpu_table
 from tuiwatch.render.panes.hosts import WIDE_TITLE, driver_notice, load_facts, no_processes, notices
-from tuiwatch.render.panes.layer_map import layer_strips
+from tuiwatch.render.panes.layer_map import NEXT_RUN_HINT, layer_strips
 from tuiwatch.render.panes.memory import allocator_pane, breakdown_pane, breakdown_rows, memory_pane
 from tuiwatch.render.panes.peaks import headline, stages_corner
 from tuiwatch.render.panes.processes import SORTS, hook_hint, hook_notes, process_facts, process_layout, users_line
@@ -33,7 +33,15 @@ _MOST_FINDINGS_MEASURED = 8
 
 
 def details_rows(
-    frame: Frame, history: History, view: View, chosen: Process | Gpu, width: int, height: int, is_healthy: bool
+    frame: Frame,
+    history: History,
+    view: View,
+    chosen: Process | Gpu,
+    width: int,
+    height: int,
+    *,
+    is_healthy: bool,
+    can_measure: bool,
 ) -> list[Row]:
     if isinstance(chosen, Gpu):
         rows = gpu_pane(chosen, width, details=False)
@@ -52,7 +60,8 @@ def details_rows(
         # The map comes first, and leaves room for a graph only if both can be read.
         spare = room - _LEAST_JOB_GRAPH_ROWS
         own = max(min(spare, _USUAL_MAP_ROWS), room * 2 // 5) if spare >= _LEAST_MAP_ROWS else room
-        strips = layer_strips(job, width, own)
+        hint = "Press l to measure them." if can_measure and not job.ending else NEXT_RUN_HINT
+        strips = layer_strips(job, width, own, hint)
         rows += [*strips, *gap] if strips else []
     if width < _SIDE_WIDTH or height - len(rows) < _LEAST_JOB_GRAPH_ROWS:
         return rows + _under_map(chosen, job, device, history, width, height - len(rows), is_empty=len(rows) < 4)
@@ -135,6 +144,8 @@ def overview(
     chosen: Process | Gpu | None,
     width: int,
     height: int,
+    *,
+    can_measure: bool = True,
 ) -> Page:
     """Lay out the page. The details take rows from the lists only if a hooked job has something to show."""
     if view.maximised:
@@ -166,7 +177,8 @@ def overview(
         process_height, rest = process_height + rest, 0
     shown = chosen if has_details and rest >= _LEAST_DETAILS_ROWS else None
     gpus = _gpu_list(frame, history, chosen, width, gpu_height)
-    details = details_rows(frame, history, view, shown, width, rest, is_healthy) if shown else []
+    draw_details = partial(details_rows, is_healthy=is_healthy, can_measure=can_measure)
+    details = draw_details(frame, history, view, shown, width, rest) if shown else []
     return {
         "findings": still(first),
         "gpus": gpus if frame.gpus else still(driver_notice(frame, width), gpu_height),
