@@ -52,11 +52,11 @@ class History:
         memory = {}
         for process in frame.processes:
             if process.job is None:
-                for device, point in _points(process, frame.time) if process.devices else ():
-                    own = process.pid, process.started, device
-                    memory[own] = self._memory.get(own) or deque(maxlen=LENGTH)
-                    memory[own].append(point)
-                if process.devices:
+                if process.outside and process.devices:
+                    for device, point in _points(process, frame.time):
+                        own = process.pid, process.started, device
+                        memory[own] = self._memory.get(own) or deque(maxlen=LENGTH)
+                        memory[own].append(point)
                     continue
                 key: _Key = (process.pid, process.started, None)
                 series = memory[key] = self._memory.get(key) or deque(maxlen=_LENGTH_WITHOUT_HOOK)

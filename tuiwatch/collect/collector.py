@@ -35,7 +35,7 @@ _NOTES: tuple[tuple[Callable[[GpuReading], bool], str], ...] = (
         "Utilisation is N/A on {gpus}: the driver does not measure it under MIG.",
     ),
     (
-        lambda reading: any(use.used_bytes is None for use in reading.listing.uses.values()),
+        lambda reading: None in [use.used_bytes for use in reading.listing.uses.values()],
         "Memory per process is N/A on {gpus}: {why_hidden}",
     ),
     (lambda reading: reading.listing.unmatched_work, "SM per process is N/A on {gpus}: " + _BY_HOST_PID),

@@ -73,9 +73,10 @@ class UnusedMemory:
         # A GPU that has stopped answering repeats its last readings, which soon prove nothing.
         self._answered |= {gpu.index: frame.time for gpu in frame.gpus if gpu.state == "ok"}
         heard = {index for index, when in self._answered.items() if frame.time - when <= _LONGEST_GAP_S}
-        quiet, accounted = {}, _accounted_for(frame) & heard
-        for process in frame.processes:
-            if process.gpus and all(use.sm_percent == 0 and use.index in accounted for use in process.gpus):
+        resting = [each for each in frame.processes if each.gpus and each.gpus[0].sm_percent == 0]
+        quiet, accounted = {}, _accounted_for(frame) & heard if resting else set()
+        for process in resting:
+            if all(use.sm_percent == 0 and use.index in accounted for use in process.gpus):
                 given, earlier = self._quiet.get(process.pid, (None, None))
                 since = _quiet_since(process, earlier, frame.time)
                 for each in recorded:
@@ -86,10 +87,10 @@ class UnusedMemory:
                     earlier = replace(process, quiet_since=times[0], idle_since=times[1])
                 quiet[process.pid] = process, earlier
         self._quiet = quiet
-        return tuple(quiet[each.pid][1] if each.pid in quiet else each for each in frame.processes)
+        return tuple([quiet[each.pid][1] if each.pid in quiet else each for each in frame.processes])
 
     def _may_have_orphans(self, frame: Frame) -> bool:
-        listed_bytes = sum(use.used_bytes or 0 for process in frame.processes for use in process.gpus)
+        listed_bytes = sum([use.used_bytes or 0 for process in frame.processes for use in process.gpus])
         used_bytes = sum(gpu.memory_used_bytes or 0 for gpu in frame.gpus)
         if used_bytes - listed_bytes >= GIB or any(each.gpus and not each.rss_bytes for each in frame.processes):
             return True

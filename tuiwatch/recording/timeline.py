@@ -70,6 +70,8 @@ class Digester:
     def _add_process(self, process: Process, now: float) -> None:
         key = process.pid, process.started
         earlier, self._latest[key] = self._latest.get(key), (now, process)
+        if earlier and earlier[1] is process:
+            return
         if earlier and earlier[1].gpus == process.gpus and _has_no_new_high(earlier[1], process, self._processes[key]):
             return
         old = self._processes.get(key) or ProcessDigest(*key, now)

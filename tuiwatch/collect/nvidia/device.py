@@ -110,6 +110,9 @@ class ProcessLister:
                 (self._empty_kinds.discard if found else self._empty_kinds.add)(kind)
             elif found is None:
                 error = nvml.describe(calls.status)
+            if found and not kinds:
+                kinds, sizes = dict.fromkeys(found, kind), found
+                continue
             for pid, size in (found or {}).items():
                 kinds[pid] = f"{kinds[pid]}+{kind}" if pid in kinds else kind
                 # Each list gives the process's whole size. Some drivers give 0 where they cannot tell.
@@ -118,7 +121,7 @@ class ProcessLister:
         load = self._load(calls) if kinds else None
         uses = {}
         for pid, kind in kinds.items():
-            size, share = sizes[pid], None if load is None else load.get(pid, 0)
+            size, share = sizes[pid] or None, None if load is None else load.get(pid, 0)
             use = self._uses.get(pid)
             if use is None or use.used_bytes != size or use.sm_percent != share or use.kind != kind:
                 use = GpuUse(self._index, size, share, kind)
@@ -126,7 +129,7 @@ class ProcessLister:
         self._uses = uses
         unmatched_work = load is not None and any(map(load.get, load.keys() - kinds.keys()))
         # Only a driver that runs on Windows has a driver model.
-        under_wsl = None in sizes.values() and calls.call("nvmlDeviceGetDriverModel", byref(c_uint()), byref(c_uint()))
+        under_wsl = not all(sizes.values()) and calls.call("nvmlDeviceGetDriverModel", byref(c_uint()), byref(c_uint()))
         return Listing(uses, bool(garbled), error, unmatched_work, under_wsl)
 
     def _sizes(self, name: str, devices: Sequence[Calls]) -> Sizes | None:
@@ -152,7 +155,7 @@ class ProcessLister:
         is_read = calls.call(_SAMPLE_LISTS[0], buffer, byref(count), c_ulonglong(since_us))
         if is_read and count.value < _USUAL_SAMPLES:
             entries = _SAMPLE.iter_unpack(ctypes.string_at(buffer, count.value * _SAMPLE.size))
-            return {pid: percent(share) for pid, _, share in sorted(entries, key=itemgetter(1))}
+            return {pid: share if share <= 100 else None for pid, _, share in sorted(entries, key=itemgetter(1))}
         if calls.status == binding.NVML_ERROR_NOT_FOUND:
             return {}
         for name in _SAMPLE_LISTS:

@@ -207,7 +207,7 @@ class Rewind(Timeline):
         self._ends[-1], self._frames = frame.time, self._frames + 1
         self._cache.pop(self._starts[-1], None)
         self._waiting.append(frame)
-        if len(self._waiting) >= _ENCODED_TOGETHER:
+        if self._frames % _ENCODED_TOGETHER == 2:  # The first frame is on the screen by then.
             self._encode_waiting()
 
     def _encode_waiting(self) -> None:
