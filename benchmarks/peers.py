@@ -117,7 +117,9 @@ def main():
             figures |= dict(zip(("CPU %, 32 processes", "Terminal bytes a second", "RSS, MiB"), columns, strict=True))
         with ExitStack() as stack:
             populate(stack, machine, 320)
-            figures["CPU %, 320 processes"] = [live(name, env, seconds)[0] for name in LIVE]
+            turns = [[live(name, env, seconds)[0] for name in LIVE] for _ in range(LIVE_TURNS)]
+            figures["CPU %, 320 processes"] = [median(column) for column in zip(*turns, strict=True)]
+            figures["The same, just started"] = turns[0]
     print(f"{'':26}{''.join(f'{name:>10}' for name in LIVE)}  × nvitop")
     for title, values in figures.items():
         print(f"{title:26}{''.join(f'{value:10.2f}' for value in values)}{values[0] / values[1]:10.3f}")

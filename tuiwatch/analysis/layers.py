@@ -146,7 +146,7 @@ def _form(layer: Layer) -> tuple[object, ...]:
     return layer.kind, sizes, layer.offloaded, layer.tied_to
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class LayerNode:
     figures: Layer
     """These are the totals of everything below the node, under its name within its parent."""

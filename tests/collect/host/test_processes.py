@@ -146,3 +146,16 @@ def test_a_host_with_no_memory_available_has_all_of_it_used(tmp_path, monkeypatc
     (tmp_path / "meminfo").write_text("MemTotal:  4 kB\nMemAvailable:  0 kB\n")
     monkeypatch.setattr(procfs, "ROOT", str(tmp_path))
     assert HostReader().read().ram_used_bytes == 4096
+
+
+def test_a_stat_file_that_is_kept_open_follows_its_process_and_is_closed(spawn):
+    def open_files():
+        return [each.path for each in psutil.Process().open_files() if f"/proc/{process.pid}/" in each.path]
+
+    process, stats = spawn(["sleep", "60"]), procfs.OpenStats()
+    assert stats.read(process.pid).start_ticks == procfs.stat(process.pid).start_ticks and len(open_files()) == 1
+    stats.keep_only([])
+    assert open_files() == [] and stats.read(process.pid)
+    process.kill()
+    process.wait()
+    assert stats.read(process.pid) is None and open_files() == []

@@ -153,6 +153,7 @@ class ProcessFacts:
         self.stat: procfs.Stat | None = None
         self.read_at = 0.0
         self.command_due_at = 0.0
+        self.stat_at_command: procfs.Stat | None = None
         self.cpu_limit: float | None = None
         self.oom_counter: str | None = None
         self.cgroup_due_at = 0.0
@@ -258,9 +259,13 @@ class ProcessTable:
         facts.update(stat, now)
         if stat is None or now < facts.command_due_at:
             return
+        soonest_s, latest_s = _REREAD_S
+        # A process that has only slept since its command was read has not renamed itself.
+        if facts.command_read and stat == facts.stat_at_command and now < facts.command_due_at + latest_s:
+            return
+        facts.stat_at_command = stat
         if self._boot_time is not None:
             facts.started = self._boot_time + stat.start_ticks / procfs.TICKS_PER_S
-        soonest_s, latest_s = _REREAD_S
         facts.command_due_at = now + min(latest_s, max(soonest_s, time.time() - (facts.started or 0)))
         tasks["command", pid] = facts.read_command
         if not facts.environment_read:

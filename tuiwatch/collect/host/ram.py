@@ -146,7 +146,7 @@ def _highest_that_fell(readings: Sequence[RamReading], by_bytes: int) -> int:
     return max((held for held, lowest_since in pairs if held - lowest_since >= by_bytes), default=0)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class _Job:
     started: float | None
     latest: HostMemory | None = None
@@ -154,7 +154,7 @@ class _Job:
     readings: list[RamReading] = field(default_factory=list)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class _Round:
     """A `_Round` is what the jobs' tasks share."""
 

@@ -25,7 +25,7 @@ _DYING_S = 3.0
 _LOST_WORKER = "is killed by signal: Killed"
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class _BusyReadings:
     step: int | None
     stepped_at: float
@@ -107,7 +107,7 @@ def _load_percent(process: Process, index: int, frame: Frame) -> int:
     return own.sm_percent if own and own.sm_percent is not None else whole * (whole >= _PINNED_PERCENT)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class _KillCounter:
     count: int | None = None
     unexplained: list[float] = field(default_factory=list)

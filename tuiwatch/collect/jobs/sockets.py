@@ -202,7 +202,7 @@ def connect_to(pid: int) -> HookConnection | None:
     return None
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class _EndedJob:
     job: Job
     foreign: bool

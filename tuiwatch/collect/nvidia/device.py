@@ -135,9 +135,10 @@ class ProcessLister:
     def _sizes(self, name: str, devices: Sequence[Calls]) -> Sizes | None:
         lists = [entries for calls in devices if (entries := self._entries(calls, name)) is not None]
         sizes: Sizes = {}
+        unavailable = nvml.UNAVAILABLE_64
         for entries in lists:
             for pid, size in entries:
-                sizes[pid] = None if size == nvml.UNAVAILABLE_64 else size + (sizes.get(pid) or 0)
+                sizes[pid] = None if size == unavailable else size + (sizes[pid] or 0) if pid in sizes else size
         return sizes if lists else None
 
     def _entries(self, calls: Calls, name: str) -> Iterator[tuple[int, ...]] | None:

@@ -101,7 +101,9 @@ DEFAULT_SORT = "memory"
 def listed(frame: Frame, sort: str = DEFAULT_SORT, search: str = "", *, reverse: bool = False) -> list[Process]:
     """Return the processes that match every word of `search`, sorted, with those that have ended last."""
     processes = filtered(frame, search).processes
-    return sorted(sorted(processes, key=SORTS[sort].key, reverse=reverse), key=lambda process: process.has_ended)
+    ordered = sorted(processes, key=SORTS[sort].key, reverse=reverse)
+    ended = [each for each in ordered if each.job and each.has_ended]
+    return [each for each in ordered if not each.has_ended] + ended if ended else ordered
 
 
 def filtered(frame: Frame, search: str) -> Frame:
