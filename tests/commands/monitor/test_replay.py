@@ -117,7 +117,7 @@ def test_the_monitor_records_while_it_watches(machine, tmp_path):
 
 def test_the_demo_says_that_it_is_simulated_and_needs_no_torch_and_no_driver():
     with Terminal("demo") as terminal:
-        terminal.wait_for(lambda text: "DEMO, simulated" in text and "Transformer" in text)
+        terminal.wait_for(lambda text: "DEMO, simulated" in text and "in the loss after lm_head ▼" in text)
         terminal.press("w")
         terminal.wait_for("train.py:")
     source = "import sys; from tuiwatch.cli.main import main; main(['demo'])"
