@@ -113,7 +113,18 @@ class _Collectives:
                 flat = parts[0].new_empty(sum(each.numel() for each in parts))
                 # NCCL keeps it until the script waits, which is taken to be just before its next collective.
                 self._in_flight = flat if given.get("async_op", True) else None
-        return native()
+        result = native()
+        if name == "allreduce_" and not hasattr(_fake_options(torch), "simulate_uniform_ranks"):
+            return self._summed(given["tensors"], given["reduce_op"], group.size())
+        return result
+
+    def _summed(self, tensors: list[Any], reduction: Any, size: int) -> tuple[list[Any], Any]:
+        """Finish an all-reduce for an older fake group, which counts one rank and gives DDP no result."""
+        c10d, future = self._torch._C._distributed_c10d, self._torch.futures.Future()
+        for each in tensors if reduction.op() == int(c10d.ReduceOp.SUM) else ():
+            each.data.mul_(size if each.dtype != self._torch.bool else True)
+        future.set_result(tensors)
+        return tensors, c10d._create_work_from_future(future).boxed()
 
     def _uses_nccl(self, group: Any) -> bool:
         return "cuda:gloo" not in self._torch.distributed.distributed_c10d._world.pg_backend_config.get(group, "")
