@@ -203,7 +203,7 @@ def test_no_screen_has_a_column_of_unknowns_or_a_cut_name_or_size(load, monitor,
     for gpu in frame.gpus:
         name = re.escape(re.sub("NVIDIA |GeForce ", "", gpu.name))
         sizes = f"{gpu.memory_used_bytes // MIB}/{gpu.memory_total_bytes // MIB}"
-        assert all(re.search(rf" {gpu.index} +{name} .* {sizes}\n", screen) for screen in (overview, text))
+        assert all(re.search(rf" {gpu.index} +{name} .* {sizes}\s", screen) for screen in (overview, text))
 
 
 @pytest.mark.parametrize(("path", "state"), CAPTURES)

@@ -110,7 +110,8 @@ def test_a_full_disk_is_a_note_until_there_is_room_and_leaves_no_scraps(script):
     assert job.job(lambda state: state.notes).notes == ("The job's last state cannot be kept on disk: File too large.",)
     job.next()
     job.job(lambda state: not state.notes)
-    eventually(lambda: [name.endswith(".job.json") for name in os.listdir(paths.last_state_directory())] == [True])
+    folder = paths.last_state_directory()
+    eventually(lambda: [name[-9:] for name in os.listdir(folder) if not name.endswith(".moments")] == [".job.json"])
 
 
 def write_times(job_at, seconds):

@@ -147,4 +147,5 @@ def test_the_json_has_breakdown_stages_causes_and_findings():
 def test_any_job_gives_a_plain_report_within_its_width(any_job):
     for full in (False, True):
         for line in report_text(Summary((Rank(any_job, "unknown"),) * 2), 60, ascii_only=True, full=full).split("\n"):
-            assert len(line) <= 60 and line.isprintable()
+            # A command is never wrapped, so that it can be copied.
+            assert (len(line) <= 60 or line.startswith("Next, with no GPU: ")) and line.isprintable()

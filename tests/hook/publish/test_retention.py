@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from support.commands import eventually, tuiwatch
+from tuiwatch.hook.endings.last_moments import LastMoments
 from tuiwatch.hook.process_tree import start_ticks
 from tuiwatch.hook.publish import retention
 from tuiwatch.hook.publish.last_state import LastState
@@ -30,7 +31,7 @@ def leave(directory):
 
     def write(pid, ending, age_s, **fields):
         job = Job(pid, NOW - age_s - 1, NOW - age_s, ending=ending, **{"rank": 1} | fields)
-        (state := LastState()).write(job)
+        (state := LastState(LastMoments())).write(job)
         os.utime(state._path, (job.time, job.time))
 
     return write
@@ -82,7 +83,7 @@ def test_a_job_under_a_wrong_clock_deletes_nothing_and_hides_no_later_job(leave,
 def test_a_job_whose_clock_is_behind_does_not_pass_for_the_oldest(leave, directory):
     for days in range(40):
         leave(1000 + days, GOOD, (days - 400) * DAY)
-    (state := LastState()).write(Job(os.getpid(), NOW, NOW, start_ticks=start_ticks()))
+    (state := LastState(LastMoments())).write(Job(os.getpid(), NOW, NOW, start_ticks=start_ticks()))
     eventually(lambda: os.path.getmtime(state._path) > NOW + 399 * DAY)
     state.write(Job(os.getpid(), NOW, NOW, ending=GOOD))
     assert os.path.getmtime(state._path) > NOW + 399 * DAY and len(os.listdir(directory)) == 32

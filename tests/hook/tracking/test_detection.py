@@ -9,6 +9,7 @@ import pytest
 
 from tuiwatch.allocator_layout import CURRENT, PEAK, STATISTIC_WORDS, Counters
 from tuiwatch.hook.allocator.peaks import AllocatorPeaks
+from tuiwatch.hook.endings.last_moments import LastMoments
 from tuiwatch.hook.models.counting import TensorCounter
 from tuiwatch.hook.thread_state import ThreadLocal
 from tuiwatch.hook.tracking import repeated_steps
@@ -64,8 +65,8 @@ class Job:
         cuda.wait_for_counters = lambda index: Counters(self.words[CURRENT], self.words[PEAK])
         self.allocator = AllocatorPeaks(cuda, passive=False)
         self.allocator.words = [(0, memoryview(self.words))]
-        self.steps, local = StepCounter(), ThreadLocal()
-        self.stages, self.thread = Stages(self.allocator, EventLog(), self.steps), local.thread
+        self.steps, local = StepCounter(moments := LastMoments()), ThreadLocal()
+        self.stages, self.thread = Stages(self.allocator, EventLog(), self.steps, moments), local.thread
         self.grad, self.shortcuts, self.shortened = True, shortcuts, 0
         graphs = None  # These jobs capture no CUDA graph.
         self.detector = Detector(lambda: self.grad, lambda: -1, local, self.stages, self.steps, NoCounting(), graphs)

@@ -12,7 +12,7 @@ from tuiwatch.recording.reader import open_recordings
 from tuiwatch.wire.jobs import reply_in
 
 EXAMPLES = """\
-  tuiwatch demo    l shows a job's layer map, w says why it holds its memory, and O jumps to an OOM"""
+  tuiwatch demo    l shows the layers, w says why, and O jumps to an OOM"""
 
 DIRECTORY = os.path.join(os.path.dirname(tuiwatch.__file__), "demo")
 ANSWERS = os.path.join(DIRECTORY, "why.jsonl")

@@ -23,6 +23,7 @@ from tuiwatch.masking import shortened
 from tuiwatch.model.ending import Ending, signal_name
 
 _OUTERMOST, _INNERMOST = 20, 60
+_LONGEST_CHAIN = 10
 
 # DataLoader and DataParallel raise a worker's error again, with its traceback as text.
 _RAISED_AGAIN = re.compile(r"Caught \w+ (in [^\n]*?)\.?\nOriginal (Traceback.*)", re.DOTALL)
@@ -38,7 +39,7 @@ class Exit(NamedTuple):
     worker_frames: Sequence[tuple[str, str, str]] = ()
     error_id: int = 0
     handled_signal: str | None = None
-    runtime_error: RuntimeError | None = None
+    runtime_error: BaseException | None = None
     """This is kept since it may tell of a lack of memory outside PyTorch's allocator."""
     is_own_error: bool = False
     """This is false for an exit, for Ctrl-C, and for a launcher's error that only tells of its child's."""
@@ -117,9 +118,18 @@ def _described(error: BaseException, whole: TracebackType | None) -> Exit:
         worker_frames,
         id(error),
         "SIGTERM" if kind.__name__ == "SIGTERMException" else None,  # Lightning raises this after its handler has run.
-        error if isinstance(error, RuntimeError) else None,
+        error if _follows_runtime_error(error) else None,
         isinstance(error, Exception) and not is_of_a_child,
     )
+
+
+def _follows_runtime_error(error: BaseException | None) -> bool:
+    """Tell whether an error is a RuntimeError or was raised from one, as a job may raise its own from PyTorch's."""
+    for _ in range(_LONGEST_CHAIN):
+        if error is None or isinstance(error, RuntimeError):
+            return error is not None
+        error = error.__cause__ or error.__context__
+    return False
 
 
 def final_exit(in_flight: BaseException | None) -> Exit:
