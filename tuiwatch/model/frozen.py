@@ -53,7 +53,9 @@ def _compiled_init(kind: type) -> Any:
         is_required = each.default is each.default_factory is MISSING
         parameters.append(name if is_required else f"{name}=_default_{name}")
         body.append(f"_set_{name}(self, {value})")
-    exec(f"def __init__(self, {', '.join(parameters)}): {'; '.join(body)}", scope)
+    source = f"def __init__(self, {', '.join(parameters)}): {'; '.join(body)}"
+    # Running a string would make Python forget an uncaught Ctrl-C, and so change a job's exit status.
+    exec(compile(source, "<frozen type>", "exec"), scope)
     scope["__init__"].__qualname__ = f"{kind.__qualname__}.__init__"
     return scope["__init__"]
 

@@ -2,6 +2,7 @@
 
 import os
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -32,7 +33,9 @@ def leave(directory):
     def write(pid, ending, age_s, **fields):
         job = Job(pid, NOW - age_s - 1, NOW - age_s, ending=ending, **{"rank": 1} | fields)
         (state := LastState(LastMoments())).write(job)
-        os.utime(state._path, (job.time, job.time))
+        for path in (state._path, state._stem + ".moments"):
+            with suppress(FileNotFoundError):
+                os.utime(path, (job.time, job.time))
 
     return write
 
