@@ -112,6 +112,10 @@ def compare(request, tmp_path, spawn_job):
         output, errors = process.communicate(timeout=120)
         return {"status": process.returncode, "output": output.splitlines(), "errors": re.sub(TORCH_LOG, "", errors)}
 
+    def without_splits(ended):
+        """Measuring layers may change the order of frees in backward, and so how often free blocks were split."""
+        return ended | {"output": [line for line in ended["output"] if not line.startswith('"inactive_split.')]}
+
     def both(case, env=None):
         bare = ending(start([], case, env))
         assert bare["status"] == case.status and (bare["output"] or bare["errors"]), bare["errors"]
@@ -119,7 +123,7 @@ def compare(request, tmp_path, spawn_job):
             with viewer(), asking_why(turn) if turn % 2 else nullcontext():
                 hooked = start([TUIWATCH, "run", *case.options, *["--timing"] * (turn % 2)], case, env)
                 ended = ending(hooked)
-            assert ended == bare
+            assert without_splits(ended) == without_splits(bare) if turn % 2 else ended == bare
             [job] = [each for each in read_last_states(paths.last_state_directory())[0] if each.pid == hooked.pid]
             assert (job.hook_fault, job.eval_with_grad) == (None, None)
             assert case.steps is None or (job.step, bool(job.ending)) == (case.steps, True)
