@@ -19,11 +19,11 @@ from typing import Any, NamedTuple, NoReturn
 from tuiwatch.hook import call_stack
 from tuiwatch.hook.call_stack import CodeLine, Sources
 from tuiwatch.hook.endings.signals import is_fatal
+from tuiwatch.hook.oom.errors import chained
 from tuiwatch.masking import shortened
 from tuiwatch.model.ending import Ending, signal_name
 
 _OUTERMOST, _INNERMOST = 20, 60
-_LONGEST_CHAIN = 10
 
 # DataLoader and DataParallel raise a worker's error again, with its traceback as text.
 _RAISED_AGAIN = re.compile(r"Caught \w+ (in [^\n]*?)\.?\nOriginal (Traceback.*)", re.DOTALL)
@@ -118,18 +118,9 @@ def _described(error: BaseException, whole: TracebackType | None) -> Exit:
         worker_frames,
         id(error),
         "SIGTERM" if kind.__name__ == "SIGTERMException" else None,  # Lightning raises this after its handler has run.
-        error if _follows_runtime_error(error) else None,
+        error if any(isinstance(each, RuntimeError) for each in chained(error)) else None,
         isinstance(error, Exception) and not is_of_a_child,
     )
-
-
-def _follows_runtime_error(error: BaseException | None) -> bool:
-    """Tell whether an error is a RuntimeError or was raised from one, as a job may raise its own from PyTorch's."""
-    for _ in range(_LONGEST_CHAIN):
-        if error is None or isinstance(error, RuntimeError):
-            return error is not None
-        error = error.__cause__ or error.__context__
-    return False
 
 
 def final_exit(in_flight: BaseException | None) -> Exit:

@@ -2,7 +2,7 @@
 
 import re
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from operator import itemgetter
 from types import FrameType
 from typing import Any, NamedTuple
@@ -62,12 +62,19 @@ class OutsideOom(NamedTuple):
         return [itemgetter("self", "args", "kwargs")(each.f_locals) for each in calls if each.f_locals][::-1]
 
 
-def outside_oom(error: BaseException | None) -> OutsideOom | None:
-    """Find an OOM outside the allocator in this error or those that led to it, unless it was another process's."""
-    found, frames = None, dict[FrameType, call_stack.CodeLine]()
+def chained(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield the error, and then each one from which it was raised."""
     for _ in range(_MOST_CHAINED):
         if error is None:
-            break
+            return
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def outside_oom(outermost: BaseException | None) -> OutsideOom | None:
+    """Find an OOM outside the allocator in this error or those that led to it, unless it was another process's."""
+    found, frames = None, dict[FrameType, call_stack.CodeLine]()
+    for error in chained(outermost):
         text = " ".join(each for each in error.args if type(each) is str)
         if _RELAYED.search(text) or type(error).__name__.endswith("RemoteTraceback"):
             return None
@@ -79,7 +86,6 @@ def outside_oom(error: BaseException | None) -> OutsideOom | None:
             source = [call_stack.source_line(each).code for each in [*frames.values()][-1:]]
             is_pinning, is_quoted = any(map(_PINNED.search, [text, *source])), not _OWN_WORDS.match(text)
             found = OutsideOom(requester, dict(reversed(frames.items())), is_pinning, is_quoted)
-        error = error.__cause__ or error.__context__
     return found
 
 
