@@ -23,7 +23,7 @@ BIN = Path(sys.executable).parent
 LIVE = {"tuiwatch": [], "nvitop": ["--interval", "1", "-m", "full"], "gpustat": ["-i", "1", "-cup"]}
 ONCE = {"tuiwatch": ["snapshot"], "nvitop": ["-1"], "gpustat": ["-cup"]}
 SETTLE_S = 4
-TURNS, LIVE_TURNS = 15, 3
+TURNS, LIVE_TURNS = 31, 3
 
 
 class Watched:

@@ -43,7 +43,12 @@ def membership(pid: int) -> str:
 
 def folders(pid: int, controller: str) -> tuple[str, ...]:
     """Return the folder of a process's cgroup and then its ancestors', as far as they are mounted here."""
-    return _folders(membership(pid), read(MOUNTS), controller)
+    return folders_of(membership(pid), controller)
+
+
+def folders_of(member_of: str, controller: str) -> tuple[str, ...]:
+    """Return what `folders` does for every process with this `membership`, which spares reading the mounts for each."""
+    return _folders(member_of, read(MOUNTS), controller)
 
 
 @lru_cache(maxsize=8)

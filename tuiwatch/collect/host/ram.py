@@ -3,6 +3,7 @@
 It finds growth that will reach the limit, and ignores loading, levelling off and workers that restart at each epoch.
 """
 
+import re
 import time
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -24,6 +25,9 @@ _FIRST_WAIT_S = 0.5
 _NO_LIMIT_BYTES = 1 << 60
 # The kernel walks every page under a lock that the process needs for mmap and fork.
 _LARGEST_WALKED_BYTES = 16 * GIB
+# A process's groups come before its sizes, and a user may be in thousands.
+_LONGEST_STATUS_BYTES = 1 << 16
+_SIZE = re.compile(rb"\n(VmRSS|RssFile|Pss|Pss_File|Private_Clean|Shared_Clean):\s+(\d+)")
 
 MOST_READINGS = 3072
 _WINDOWS = 6
@@ -82,7 +86,8 @@ def share_of(pid: int, *, is_alone: bool = False) -> RamShare | None:
 
 
 def _sizes(pid: int, name: str) -> dict[str, int]:
-    return {label: kib * 1024 for label, kib in cgroups.table(f"{procfs.ROOT}/{pid}/{name}").items()}
+    found = _SIZE.findall(procfs.read(f"{pid}/{name}", _LONGEST_STATUS_BYTES))
+    return {label.decode(): int(kib) * 1024 for label, kib in found}
 
 
 class RamReading(NamedTuple):
@@ -160,6 +165,7 @@ class _Round:
 
     began: float
     gpu_jobs: Collection[int]
+    folders: Callable[[str], tuple[str, ...]]
     limit: Callable[[tuple[str, ...]], RamLimit | None]
     children: Callable[[], Mapping[int, list[int]]]
     cost_s: float = 0.0
@@ -207,7 +213,8 @@ class RamReader:
         gpu_jobs = {each.pid for each in processes if (each.gpus or each.devices) and not each.foreign}
         began, cost_s = (last.began, last.cost_s) if last else (now, 0.0)
         children = cache(lambda: procfs.children_by_parent(procfs.every_stat()))
-        self._round = _Round(began, gpu_jobs, cache(partial(ram_limit, host=host)), children, cost_s)
+        folders = cache(partial(cgroups.folders_of, controller="memory"))
+        self._round = _Round(began, gpu_jobs, folders, cache(partial(ram_limit, host=host)), children, cost_s)
         tasks: dict[Hashable, Task] = {
             each.pid: partial(_read_timed, each, self._jobs[each.pid], self._round)
             for each in sorted(due, key=lambda each: each.job is None)
@@ -234,7 +241,7 @@ def _read(process: Process, job: _Job, shared: _Round) -> HostMemory | None:
         return None
     exact = own.exact and all(each.exact for each in workers)
     if job.cgroup_folders is None:
-        job.cgroup_folders = cgroups.folders(process.pid, "memory")
+        job.cgroup_folders = shared.folders(cgroups.membership(process.pid))
     limit, growth = shared.limit(job.cgroup_folders), None
     if limit and limit.used_bytes is not None and _is_past_loading(process):
         reading = RamReading(
