@@ -17,42 +17,11 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import NamedTuple
 
-import plan_published
-import published_serving
-from plan_published import GIB, MAX_MEDIAN_ERROR, MAX_UNEXPLAINED_ERROR, MIB, table
+from plan_published import A100_RUNS, CONFIGS, GIB, MAX_UNEXPLAINED_ERROR, MIB, table
 
-MAX_MEDIAN_USED_ERROR = 0.08
+MAX_MEDIAN_ERROR, MAX_MEDIAN_USED_ERROR = 0.05, 0.08
 MAX_TRIAL_S, MAX_TRIAL_BYTES, MAX_SEARCH_S = 10, 2 * GIB, 90
-CONFIGS = plan_published.CONFIGS | {
-    "Llama-3-8B": plan_published.CONFIGS["Llama-3.1-8B"] | {"max_position_embeddings": 8192},
-    "Llama-2-70B": published_serving.config("llama", 80, 8192, 28672, 64, 8, 32000, 4096),
-}
-
-
-class Row(NamedTuple):
-    model: str
-    method: str
-    gpus: int
-    batch: int
-    peak_bytes: float | None
-    """This is None for a run that ran out of memory."""
-    used_mib: float | None = None
-    option: str = ""
-
-    def __str__(self):
-        return f"{self.model}, {self.method}, {self.gpus}×{self.batch} {self.option}".strip()
-
-
-ROWS = [
-    *(Row(*each) for each in plan_published.A100_RUNS),
-    Row("Llama-3-8B", "LoRA", 1, 4, 23.2 * GIB, option="--chunked-loss"),
-    Row("Mistral-7B", "LoRA", 2, 4, 20.45 * GIB),
-    Row("Llama-2-70B", "QLoRA", 2, 2, 43.48 * GIB),
-    Row("Llama-2-70B", "QLoRA", 2, 4, None),
-    Row("Mistral-7B", "QLoRA", 1, 8, 34.46 * GIB, 45.0 * 1024, "--upcast"),
-]
 CAUSES: dict[str, str] = {}
 """A row that is over 10% off needs its cause here, by its name."""
 
@@ -146,7 +115,7 @@ def compare(folder, rows):
         is_off = max(abs(peak_error or 0), abs(used_error or 0)) > MAX_UNEXPLAINED_ERROR
         if (is_off or (word == "does not fit") == bool(row.peak_bytes)) and str(row) not in CAUSES:
             yield f"{row} is off, and has no stated cause."
-        if row == ROWS[0] and (not spent or min(spent[:2]) > MAX_TRIAL_S or spent[2] > MAX_TRIAL_BYTES):
+        if row == A100_RUNS[0] and (not spent or min(spent[:2]) > MAX_TRIAL_S or spent[2] > MAX_TRIAL_BYTES):
             yield f"{row} takes over {MAX_TRIAL_S} s beyond its imports, or over {MAX_TRIAL_BYTES // GIB} GiB of RAM."
     print("", *(f"{row}: {CAUSES[str(row)]}" for row in rows if str(row) in CAUSES), sep="\n")
     for name, errors, most in (
@@ -165,7 +134,7 @@ def compare(folder, rows):
 
 def time_search(folder):
     began = time.monotonic()
-    result = fit(folder, ROWS[0]._replace(batch="{batch}"), "--largest", "batch")
+    result = fit(folder, A100_RUNS[0]._replace(batch="{batch}"), "--largest", "batch")
     seconds, largest = time.monotonic() - began, result["searches"][0]["largest"]
     print(f"--largest found {largest} in {len(result['trials'])} trials and {seconds:.0f} s (target {MAX_SEARCH_S}).")
     if seconds > MAX_SEARCH_S or not largest:
@@ -177,7 +146,7 @@ def main():
     parser.add_argument("--only", default="", metavar="PATTERN", help="run only the rows whose name matches")
     parser.add_argument("--largest", action="store_true", help="time a search for the first row's batch instead")
     options = parser.parse_args()
-    rows = [row for row in ROWS if re.search(options.only, str(row))]
+    rows = [row for row in A100_RUNS if re.search(options.only, str(row))]
     with tempfile.TemporaryDirectory() as folder:
         missed = [*(time_search(Path(folder)) if options.largest else compare(Path(folder), rows))]
     print(*missed, sep="\n")

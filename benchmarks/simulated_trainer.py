@@ -91,7 +91,7 @@ def main():
     parser.add_argument("--method", choices=["full", "LoRA", "QLoRA"], default="full")
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--upcast", action="store_true")
-    parser.add_argument("--chunked-loss", action="store_true")
+    parser.add_argument("--loss", choices=["full", "chunked"], default="full")
     options, costs = parser.parse_args(), Costs()
     is_sharded = int(os.environ.get("WORLD_SIZE", 1)) > 1
     fsdp_config = {
@@ -135,7 +135,7 @@ def main():
         targets = ["q_proj", "k_proj", "v_proj", "o_proj"]
         model = get_peft_model(model, LoraConfig(r=16, lora_dropout=0.1, target_modules=targets, task_type="CAUSAL_LM"))
     samples = [{"input_ids": each, "labels": each} for each in torch.randint(model.config.vocab_size, (512, TOKENS))]
-    trainer = ChunkedLossTrainer if options.chunked_loss else Trainer
+    trainer = ChunkedLossTrainer if options.loss == "chunked" else Trainer
     callbacks = [costs, CheckpointAroundFsdp()] if is_sharded else [costs]
     trainer(model, arguments, train_dataset=samples, callbacks=callbacks).train()
 

@@ -1,7 +1,7 @@
 """This module tells which GPUs a new job would see, and what it would take of one beyond its tensors.
 
-The bounds on cache are the least and the most that nvidia-smi showed above the allocated peak in the A100 runs that
-docs/plan.md lists, once the context and NCCL are taken off.
+The bounds on cache are the least and the most that nvidia-smi showed above the allocated peak in the published runs
+of benchmarks/plan_published.py, once the context and NCCL are taken off.
 """
 
 from collections.abc import Sequence
@@ -19,6 +19,8 @@ NCCL_BYTES = 700_000_000
 # Each bound is a share of the peak and a limit in bytes. Small jobs go by the share, and large ones by the limit.
 _LEAST_CACHE = 0.07, 2.4 * GIB
 _MOST_CACHE = 0.35, 8.5 * GIB
+# Activations come and go in many sizes, so a step that is mostly activations leaves more cache than other large ones.
+_MOST_CACHE_OF_ACTIVATIONS = 0.35, 14 * GIB
 
 
 def visible(
@@ -63,12 +65,16 @@ class Allowance:
     def bytes(self) -> int:
         return self.context_bytes + self.nccl_bytes + self.cache_bytes
 
+    def verdict(self, spare_bytes: int) -> Fit:
+        """Judge a job whose tensors leave so much of the GPU."""
+        return "fits" if self.bytes <= spare_bytes else "tight" if self.least_bytes <= spare_bytes else "does not fit"
 
-def allowance(peak_allocated_bytes: int, ranks: int = 1) -> Allowance:
-    least, most = (int(min(share * peak_allocated_bytes, limit)) for share, limit in (_LEAST_CACHE, _MOST_CACHE))
+
+def allowance(peak_allocated_bytes: int, ranks: int = 1, activations_bytes: int = 0) -> Allowance:
+    least, most = (_bound(peak_allocated_bytes, *each) for each in (_LEAST_CACHE, _MOST_CACHE))
+    most = max(most, _bound(activations_bytes, *_MOST_CACHE_OF_ACTIVATIONS))
     return Allowance(CONTEXT_BYTES, NCCL_BYTES if ranks > 1 else 0, least, most)
 
 
-def judge(peak_allocated_bytes: int, room_bytes: int, ranks: int = 1) -> Fit:
-    extra, spare_bytes = allowance(peak_allocated_bytes, ranks), room_bytes - peak_allocated_bytes
-    return "fits" if extra.bytes <= spare_bytes else "tight" if extra.least_bytes <= spare_bytes else "does not fit"
+def _bound(size_bytes: int, share: float, limit_bytes: float) -> int:
+    return int(min(share * size_bytes, limit_bytes))

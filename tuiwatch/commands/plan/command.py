@@ -27,7 +27,7 @@ from tuiwatch.system import settings
 EXAMPLES = """\
   tuiwatch plan config.json --gpus 21GiB,5x23GiB    where each layer goes
   tuiwatch plan gpt2 --train --batch 8 --seq 1024   each stage's peak
-  tuiwatch plan MODEL --train --lora 16 --quantize nf4 --largest seq
+  tuiwatch plan MODEL --train --lora 16 --quantize nf4 --loss chunked --largest seq
   tuiwatch plan MODEL --train --seq 4096 --shard fsdp --ranks 8 --gpus 80GiB
   tuiwatch plan MODEL --serve --seq 8192 --gpus 80GiB
   tuiwatch plan net.py:build --train --input-shape 3x224x224"""
@@ -41,7 +41,7 @@ _DTYPES = {
 # Each key names the option that the others need, and what they are for.
 _BELONG_TO = {
     ("train", "estimating training: add --train"): (
-        "batch input_shape largest optimizer accumulate autocast checkpointing selective_checkpointing"
+        "batch input_shape largest loss optimizer accumulate autocast checkpointing selective_checkpointing"
         " shard ranks bucket lora lora_targets lora_dropout lora_dtype upcast"
     ),
     ("serve", "estimating serving: add --serve"): (
@@ -50,7 +50,7 @@ _BELONG_TO = {
     ("lora", "adapters: add --lora R"): "lora_targets lora_dropout lora_dtype upcast",
     ("shard", "sharding: add --shard, such as --shard fsdp"): "ranks bucket",
 }
-_SHARDS = ("ddp", "fsdp", *ZERO_STAGES)
+_SHARDS = ("ddp", "fsdp", "fsdp1", *ZERO_STAGES)
 _count = number(int, lambda count: 0 < count <= 10**8, "a whole number from 1 to 100,000,000")
 _ranks = number(int, lambda count: 0 < count <= 16384, "a whole number from 1 to 16,384")
 _elements = number(lambda text: int(float(text)), lambda count: 0 < count <= 10**11, "a count such as 5e8")
@@ -110,6 +110,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--batch", metavar="N", type=_count, help="samples a GPU takes at once (default: 1, or the example's)")
     add("--input-shape", metavar="SHAPE", type=_shape, help="shape of one non-text sample, such as 3x224x224")
     add("--largest", choices=("batch", "seq"), help="find the largest that fits")
+    losses = "chunked never holds all the logits, as in TRL, Liger and torchtune (default: full)"
+    add("--loss", type=str.lower, choices=("full", "chunked"), help=losses)
     optimizers = f"{', '.join(OPTIMIZERS)} (default: adamw)"
     add("--optimizer", metavar="NAME", type=_optimizer, help=optimizers)
     add("--accumulate", metavar="N", type=_count, help="batches per optimizer step (default: 1)")

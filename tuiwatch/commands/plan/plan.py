@@ -22,7 +22,6 @@ from tuiwatch.hook.models.layers import map_alone
 
 _UNPLACED = "unplaced"
 _GUESSED = "The model reads tensors' values, which were taken as 0: a real step may branch otherwise."
-_FSDP1 = "This is for FSDP2. With adapters, the older FSDP1 has taken a tenth more, and more with a larger batch."
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,5 +100,4 @@ def _training(
     training = plan_training(estimator, recipe, request.rooms, request.largest)
     step = estimator.step(training.recipe)
     freeze_untrained(built.module, step, recipe)
-    is_like_fsdp1 = bool(recipe.lora) and recipe.shard == "fsdp"
-    return training, [*untrained_notes(built.module, step), *[_GUESSED] * step.guessed, *[_FSDP1] * is_like_fsdp1]
+    return training, [*untrained_notes(built.module, step), *[_GUESSED] * step.guessed]

@@ -70,6 +70,7 @@ class Recipe:
     seq: int | None = None
     input_shape: tuple[int, ...] | None = None
     """This is the shape of one sample."""
+    loss: str = "full"
     optimizer: str = "adamw"
     autocast: str | None = None
     checkpointing: bool = False
@@ -88,9 +89,13 @@ class Recipe:
     bucket: int | None = None
 
     @property
+    def is_fsdp(self) -> bool:
+        return self.shard in ("fsdp", "fsdp1")
+
+    @property
     def fsdp_ranks(self) -> int:
         """Return the number of ranks over which FSDP splits the traced weights, which is 1 without FSDP."""
-        return self.ranks if self.shard == "fsdp" else 1
+        return self.ranks if self.is_fsdp else 1
 
 
 @dataclass(frozen=True, slots=True)

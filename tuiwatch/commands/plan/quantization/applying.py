@@ -7,17 +7,16 @@ from typing import Any
 from tuiwatch.commands.plan import internals
 from tuiwatch.commands.plan.quantization.formats import LLM_INT8, Blockwise, Quantization
 from tuiwatch.errors import UserError
-from tuiwatch.units import GIB
+from tuiwatch.units import size
 
 # Configs name modules as the checkpoint does, and transformers 5 has moved or renamed these.
 _WRAPPERS = re.compile(r"^((model|language_model)\.)+")
 _RENAMED = {"block_sparse_moe": "mlp"}
 
 _EXPERTS_NOTE = (
-    "The experts are sized as {method}, as transformers 4 loads them. transformers 5 holds them in one tensor, "
-    "which bitsandbytes leaves unquantised: {extra:.1f} GiB more."
+    "bitsandbytes leaves the experts unquantised, and they take {size}. "
+    "A checkpoint in GPTQ, AWQ, FP8 or MXFP4 has them packed."
 )
-_SUBCLASS_NOTE = "{kinds} layers are sized as {method}, though transformers 5 quantises only plain Linear ones."
 
 
 def _layers_to_quantize(torch: Any, model: Any, quantization: Quantization) -> Iterator[tuple[Any, list[str]]]:
@@ -28,7 +27,7 @@ def _layers_to_quantize(torch: Any, model: Any, quantization: Quantization) -> I
     scope = _scope(model, named, quantization)
     head, shared = _head(model, named), _shared_weights(named)
     for name, module in named.items():
-        linear, matrices = _is_linear(torch, module), _expert_matrices(module)
+        linear, matrices = _is_linear(torch, module, quantization), _expert_matrices(module)
         if not (linear or matrices) or skipped(name) or (linear and id(module.weight) in shared):
             continue
         if module is head:
@@ -44,10 +43,13 @@ def _layers_to_quantize(torch: Any, model: Any, quantization: Quantization) -> I
             yield module, matrices
 
 
-def _is_linear(torch: Any, module: Any) -> bool:
-    """Tell whether it is a linear layer. Falcon's subclass is; a router or MultiheadAttention's projection is not."""
+def _is_linear(torch: Any, module: Any, quantization: Quantization) -> bool:
+    """Tell whether it is a linear layer. A router or MultiheadAttention's projection is not."""
     kind = type(module).__name__
     if isinstance(module, torch.nn.Linear):
+        if quantization.experts is None:
+            # bitsandbytes under transformers 5 passes over every subclass, such as Falcon's.
+            return type(module) is torch.nn.Linear
         return kind.endswith("Linear") and kind != "NonDynamicallyQuantizableLinear"
     return kind == "Conv1D" and hasattr(module, "nf")
 
@@ -142,23 +144,17 @@ def quantize(torch: Any, module: Any, quantization: Quantization, copies: Mappin
     layers = _layers_to_quantize(torch, module, quantization)
     found = [(part, names) for part, names in layers if names or quantization.linear]
     if not found:
-        what = "linear layers besides its head" if quantization.linear else "experts"
+        what = "plain Linear layers besides its head" if quantization.linear else "experts"
         raise UserError(f"{quantization.method} has nothing to quantise: {kind} has no {what}, or all are skipped.")
-    subclasses = {type(part).__name__ for part, names in found if not names} - {"Linear", "Conv1D"}
-    saved_bytes = 0
+    left_bytes = 0
     for part, names in found:
-        if names:
-            before_bytes = _own_bytes(part)
+        if names and quantization.experts:
             pack_experts(part, names, quantization.experts, quantization.compute_dtype)
-            saved_bytes += (before_bytes - _own_bytes(part)) * copies.get(id(part), 1)
+        elif names:
+            left_bytes += _own_bytes(part) * copies.get(id(part), 1)
         elif quantization.linear:
             pack_linear(part, quantization.linear, quantization.compute_dtype)
-    notes, method = [], quantization.method
-    if saved_bytes:
-        notes.append(_EXPERTS_NOTE.format(method=method, extra=saved_bytes / GIB))
-    if subclasses:
-        notes.append(_SUBCLASS_NOTE.format(method=method, kinds=" and ".join(sorted(subclasses))))
-    return tuple(notes) if _by_bitsandbytes(quantization.linear) else ()
+    return (_EXPERTS_NOTE.format(size=size(left_bytes)),) if left_bytes else ()
 
 
 def unsharded_scales(module: Any) -> set[Any]:

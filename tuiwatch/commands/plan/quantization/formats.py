@@ -75,7 +75,8 @@ class Quantization:
     trainable_with_lora: bool
     linear: Format | None
     """This is the format of the linear layers, or None to leave them alone."""
-    experts: Format
+    experts: Format | None
+    """This is the format of a mixture's experts, or None to leave them alone."""
     skipped: tuple[str, ...] = ()
     """These name the modules to leave alone, or are patterns for them, as a config gives them."""
     only: tuple[str, ...] = ()
@@ -89,16 +90,16 @@ class Quantization:
 
 
 def bitsandbytes_quantization(method: str, double_quant: bool = True) -> Quantization:
-    """Return what bitsandbytes does to a model as it loads."""
+    """Return what bitsandbytes does to a model as transformers 5 loads it. Experts are no Linear layers there."""
     if method == "nf4":
         return _four_bit(method, double_quant)
-    return Quantization(method, "int8 (LLM.int8)", True, LLM_INT8, LLM_INT8)
+    return Quantization(method, "int8 (LLM.int8)", True, LLM_INT8, None)
 
 
 def _four_bit(kind: str, double_quant: bool) -> Quantization:
     stored = Blockwise(kind, double_quant)
     description = f"{kind} {'with' if double_quant else 'without'} double quantisation"
-    return Quantization(kind, description, True, stored, stored)
+    return Quantization(kind, description, True, stored, None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -170,6 +171,9 @@ def quantization_in(config: ModelConfig) -> Quantization | None:
     quantization = _READERS[method.lower()](settings)
     if settings.flag("dequantize"):
         raise settings.unsupported("asks for its weights to be dequantised")
+    if quantization.experts is None and str(config.values.get("transformers_version")).startswith("4."):
+        # That version had a Linear for each expert, so it saved them quantised.
+        quantization = replace(quantization, experts=quantization.linear)
     if config.values.get("expert_dtype") == "fp4":
         quantization = replace(quantization, experts=MXFP4, description=f"{quantization.description}, mxfp4 experts")
     skipped = tuple(name for key in _SKIP_LISTS for name in settings.names(key))

@@ -1,15 +1,14 @@
 """This module estimates each stage's peak, and says whether the step fits, how large it may be and what would help."""
 
 import re
-from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from itertools import islice, pairwise
 from math import isqrt
 from typing import Any
 
-from tuiwatch.analysis.gpu_room import allowance, judge
+from tuiwatch.analysis.gpu_room import Allowance, allowance
 from tuiwatch.commands.plan.building import BuiltModel
 from tuiwatch.commands.plan.config import require
 from tuiwatch.commands.plan.gpus import GpuRoom
@@ -21,7 +20,7 @@ from tuiwatch.commands.plan.training.repeats import find_stacks
 from tuiwatch.commands.plan.training.sharding import rank_memory
 from tuiwatch.commands.plan.training.step import Step, trace_step
 from tuiwatch.commands.plan.training.trace import PeakMoment
-from tuiwatch.commands.plan.training.wrapping import can_checkpoint
+from tuiwatch.commands.plan.training.wrapping import can_checkpoint, keeps_block_inputs, language_head
 from tuiwatch.errors import UserError
 
 _LARGEST_VALUE = 10**8
@@ -53,7 +52,7 @@ class Estimator:
 
     def step(self, recipe: Recipe) -> Step:
         traced = replace(recipe, optimizer="adamw", accumulate=1, bucket=None)
-        traced = traced if recipe.shard == "fsdp" else replace(traced, shard=None, ranks=1)
+        traced = traced if recipe.is_fsdp else replace(traced, shard=None, ranks=1)
         if traced not in self._steps:
             tokens = f" of {recipe.seq:,} tokens" if recipe.seq else ""
             self._progress(f"Tracing step {len(self._steps) + 1}: a batch of {recipe.batch or 1:,}{tokens}")
@@ -65,14 +64,27 @@ class Estimator:
         return stage_peaks(step.moments, step.weights, step.workspace_bytes, recipe)
 
     def peak_bytes(self, recipe: Recipe) -> int:
-        return max(parts.total for parts in self.stages(recipe).values())
+        return _peak_bytes(self.stages(recipe))
+
+
+def _peak_bytes(stages: Mapping[str, Parts]) -> int:
+    return max(parts.total for parts in stages.values())
+
+
+def _allowance(stages: Mapping[str, Parts], recipe: Recipe) -> Allowance:
+    return allowance(_peak_bytes(stages), recipe.ranks, max(parts.activations for parts in stages.values()))
+
+
+def _needed_bytes(stages: Mapping[str, Parts], recipe: Recipe) -> int:
+    """Return the size of the smallest GPU that the step fits."""
+    return _peak_bytes(stages) + _allowance(stages, recipe).bytes
 
 
 def stage_peaks(
     moments: Sequence[PeakMoment], weights: Sequence[Weight], workspace_bytes: int, recipe: Recipe
 ) -> dict[str, Parts]:
     # FSDP has run for real, so the weights are its shards and the moments have its buffers.
-    shard, ranks = (None, 1) if recipe.shard == "fsdp" else (recipe.shard, recipe.ranks)
+    shard, ranks = (None, 1) if recipe.is_fsdp else (recipe.shard, recipe.ranks)
     held_at = rank_memory(shard, ranks, weights, recipe.optimizer, recipe.accumulate, recipe.bucket)
     peaks: dict[str, Parts] = {}
     for moment in moments:
@@ -115,7 +127,7 @@ def _prefixes(name: str) -> Iterator[str]:
 
 def _assumptions(built: BuiltModel, recipe: Recipe) -> tuple[str, ...]:
     """Name each choice that moves the estimate, with the option that changes it."""
-    return (*_weight_assumptions(built, recipe), *_step_assumptions(recipe), *_sharding_assumptions(recipe))
+    return (*_weight_assumptions(built, recipe), *_step_assumptions(built, recipe), *_sharding_assumptions(recipe))
 
 
 def _weight_assumptions(built: BuiltModel, recipe: Recipe) -> Iterator[str]:
@@ -133,7 +145,11 @@ def _weight_assumptions(built: BuiltModel, recipe: Recipe) -> Iterator[str]:
         yield f"dropout {recipe.lora_dropout:g} (--lora-dropout)"
 
 
-def _step_assumptions(recipe: Recipe) -> Iterator[str]:
+def _step_assumptions(built: BuiltModel, recipe: Recipe) -> Iterator[str]:
+    if recipe.loss == "chunked":
+        yield "a chunked loss, which never holds all the logits (--loss)"
+    elif language_head(built.module) is not None:
+        yield "a full loss over all the logits, unlike TRL's SFTTrainer and Liger (--loss chunked)"
     yield f"{recipe.optimizer} (--optimizer)"
     yield f"autocast to {recipe.autocast}" if recipe.autocast else "no autocast (--autocast)"
     if recipe.checkpointing or recipe.selective_checkpointing:
@@ -144,8 +160,11 @@ def _step_assumptions(recipe: Recipe) -> Iterator[str]:
 
 
 def _sharding_assumptions(recipe: Recipe) -> Iterator[str]:
-    if recipe.shard == "fsdp":
-        yield "FSDP2 with a unit a block" + (f", gathered and reduced in {recipe.autocast}" if recipe.autocast else "")
+    if recipe.is_fsdp:
+        units = f"FSDP{1 if recipe.shard == 'fsdp1' else 2} with a unit a block"
+        yield units + (f", gathered and reduced in {recipe.autocast}" if recipe.autocast else "")
+        if keeps_block_inputs(recipe):
+            yield "reentrant checkpoints around those units, as in transformers 4.48 (for version 5, --shard fsdp)"
     elif recipe.shard:
         yield sharding.assumptions(recipe.shard, recipe.bucket) + " (--bucket)" * (recipe.shard != "ddp")
 
@@ -196,12 +215,14 @@ def _recipes_to_try(estimator: Estimator, given: Recipe, gpus: int) -> Iterator[
     """Yield first what keeps the result, then what trains otherwise, and last what takes more GPUs or less text."""
 
     def with_savings(recipe: Recipe) -> list[Recipe]:
-        return list(_with_the_same_result(estimator, recipe))
+        saving = _with_the_same_result(estimator, recipe)
+        return [each for other in saving for each in _with_either_loss(estimator, other)]
 
     built, gpus = estimator.built, max(gpus, given.ranks)
     can_shard = gpus > 1 and given.shard not in ("fsdp", "zero3")
     is_fp32 = any(str(each.dtype) == "torch.float32" for each in islice(built.module.parameters(), 1))
     halved = replace(given, dtype="bfloat16") if is_fp32 and not built.quantization else given
+    yield list(_with_either_loss(estimator, given))
     yield with_savings(given)
     yield with_savings(_sharded(given, gpus)) if can_shard else []
     yield with_savings(halved) if halved != given else []
@@ -222,6 +243,12 @@ def _sharded(recipe: Recipe, ranks: int) -> Recipe:
     return replace(recipe, shard="fsdp", ranks=ranks, bucket=None)
 
 
+def _with_either_loss(estimator: Estimator, recipe: Recipe) -> Iterator[Recipe]:
+    yield recipe
+    if recipe.loss == "full" and language_head(estimator.built.module) is not None:
+        yield replace(recipe, loss="chunked")
+
+
 def _with_the_same_result(estimator: Estimator, recipe: Recipe) -> Iterator[Recipe]:
     """Yield the recipe, and then add in turn a fused optimizer, checkpointing, and the batch in several parts."""
     yield recipe
@@ -235,19 +262,21 @@ def _with_the_same_result(estimator: Estimator, recipe: Recipe) -> Iterator[Reci
 
 
 def _first_that_fits(estimator: Estimator, given: Recipe, recipes: list[Recipe], room: _RoomOfRanks) -> Recipe | None:
-    def fits(peak_bytes: int, recipe: Recipe) -> bool:
-        return judge(peak_bytes, room(recipe.ranks), recipe.ranks) == "fits"
+    def fits(stages: Mapping[str, Parts], recipe: Recipe) -> bool:
+        return _needed_bytes(stages, recipe) <= room(recipe.ranks)
 
     # A change that this model cannot take is no way forward.
     with suppress(UserError):
         hopeful = (each for each in recipes if each != given and _may_fit(estimator, given, each, fits))
         for recipe in islice(hopeful, _TRACES_A_CHANGE):
-            if fits(estimator.peak_bytes(recipe), recipe):
+            if fits(estimator.stages(recipe), recipe):
                 return recipe
     return None
 
 
-def _may_fit(estimator: Estimator, given: Recipe, recipe: Recipe, fits: Callable[[int, Recipe], bool]) -> bool:
+def _may_fit(
+    estimator: Estimator, given: Recipe, recipe: Recipe, fits: Callable[[Mapping[str, Parts], Recipe], bool]
+) -> bool:
     """Judge by a rough figure, from a trace that is at hand or that the other changes will share."""
     weights = [_rough_weight(weight, given, recipe) for weight in estimator.step(given).weights]
     kept = 0 if recipe.lora and not given.lora else given.fsdp_ranks
@@ -255,25 +284,24 @@ def _may_fit(estimator: Estimator, given: Recipe, recipe: Recipe, fits: Callable
     scale = (recipe.batch or 1) * (recipe.seq or 1) / ((given.batch or 1) * (given.seq or 1))
     scale, share = (scale / 2, share / 2) if recipe.dtype else (scale, share)
     # FSDP holds what is outside the blocks and about three blocks whole, which a trace without it lacks.
-    whole = estimator.step(given).weights if recipe.shard == "fsdp" != given.shard else []
+    whole = estimator.step(given).weights if recipe.is_fsdp and not given.is_fsdp else []
     gathered_bytes = sum(weight.allocated_bytes for weight in whole)
 
-    def peak_bytes(moments: list[PeakMoment], scale: float) -> int:
+    def would_fit(moments: list[PeakMoment], scale: float) -> bool:
         scaled = [
             each._replace(activations=int(each.activations * scale), gradients=int(each.gradients * share))
             for each in moments
         ]
-        return max(parts.total for parts in stage_peaks(scaled, weights, gathered_bytes, recipe).values())
+        return fits(stage_peaks(scaled, weights, gathered_bytes, recipe), recipe)
 
     like = replace(given, checkpointing=recipe.checkpointing, selective_checkpointing=recipe.selective_checkpointing)
-    return fits(peak_bytes(estimator.step(given).moments[-1:], 0), recipe) and fits(
-        peak_bytes(estimator.step(like).moments, scale), recipe
-    )
+    like = replace(like, loss=recipe.loss, shard=recipe.shard if given.is_fsdp else given.shard)
+    return would_fit(estimator.step(given).moments[-1:], 0) and would_fit(estimator.step(like).moments, scale)
 
 
 def _rough_weight(weight: Weight, given: Recipe, recipe: Recipe) -> Weight:
     share = given.fsdp_ranks / recipe.fsdp_ranks
-    if recipe.quantize and len(weight.shape) > 1 and (weight.copies > 1 or not given.lora):
+    if recipe.quantize and len(weight.shape) == 2 and (weight.copies > 1 or not given.lora):
         share *= NF4_PARAMETER_BYTES / weight.element_bytes
     elif recipe.dtype:
         share /= 2
@@ -307,12 +335,12 @@ def plan_training(estimator: Estimator, recipe: Recipe, rooms: Sequence[GpuRoom]
         # If none fits, the changes that would help are those for a size worth training at.
         least = min(_FIRST_SEQ, estimator.built.positions or _FIRST_SEQ) if largest.of == "seq" else 1
         recipe = _with_size(recipe, largest.of, largest.value or least)
-    step, peak_bytes = estimator.step(recipe), estimator.peak_bytes(recipe)
-    extra = allowance(peak_bytes, recipe.ranks)
-    verdict = judge(peak_bytes, room(recipe.ranks), recipe.ranks) if rooms else None
+    step, stages = estimator.step(recipe), estimator.stages(recipe)
+    extra = _allowance(stages, recipe)
+    verdict = extra.verdict(room(recipe.ranks) - _peak_bytes(stages)) if rooms else None
     return Training(
         recipe,
-        estimator.stages(recipe),
+        stages,
         step.input_shape,
         step.trainable_parameters,
         _assumptions(estimator.built, recipe),
@@ -329,11 +357,11 @@ def plan_training(estimator: Estimator, recipe: Recipe, rooms: Sequence[GpuRoom]
 
 
 def _largest(estimator: Estimator, recipe: Recipe, name: str, room_bytes: int) -> Largest:
-    limit_bytes = bisect_left(range(room_bytes), True, key=lambda peak: judge(peak, room_bytes, recipe.ranks) != "fits")
+    def needed_bytes(value: int) -> int:
+        return _needed_bytes(estimator.stages(_with_size(recipe, name, value)), recipe)
+
     first, most = (_FIRST_SEQ, estimator.built.positions or _LARGEST_VALUE) if name == "seq" else (2, _LARGEST_VALUE)
-    value = largest_within(
-        lambda value: estimator.peak_bytes(_with_size(recipe, name, value)), limit_bytes - 1, first, most
-    )
+    value = largest_within(needed_bytes, room_bytes, first, most)
     return Largest(name, value, value == most)
 
 

@@ -91,6 +91,15 @@ def make_batch(torch: Any, built: BuiltModel, recipe: Recipe, device: str) -> Fa
     return FakeBatch((), {main: inputs, **_targets(torch, module, inputs, recipe.seq)})
 
 
+def _for_chunked_loss(module: Any, batch: FakeBatch) -> FakeBatch:
+    """Take the labels out of the batch, since the model's own loss would need the logits."""
+    takes, kwargs = inspect.signature(module.forward).parameters, dict(batch.kwargs)
+    labels = kwargs.pop("labels", None)
+    if "decoder_input_ids" in takes:
+        kwargs.setdefault("decoder_input_ids", labels)
+    return FakeBatch(batch.args, kwargs | ({"use_cache": False} if "use_cache" in takes else {}))
+
+
 def loss_of(torch: Any, output: Any) -> Any:
     """Return the model's own loss, or else the mean of its outputs."""
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
@@ -256,6 +265,13 @@ def _prepare(torch: Any, module: Any, recipe: Recipe, copies: dict[int, int]) ->
         wrapping.add_adapters(torch, module, recipe)
     if not any(parameter.requires_grad for parameter in module.parameters()):
         raise UserError(f"{type(module).__name__} has no trainable parameters.")
+    if recipe.loss == "chunked":
+        # That module imports torch, which must wait until the options' and the config's mistakes have been told.
+        from tuiwatch.commands.plan.training.chunked_loss import fuse_head
+
+        if (head := wrapping.language_head(module)) is None:
+            raise UserError(f"--loss chunked is for a language model's logits, and {type(module).__name__} makes none.")
+        fuse_head(head)
     module.train()
     if recipe.checkpointing or recipe.selective_checkpointing:
         wrapping.checkpoint_blocks(torch, module, selective=recipe.selective_checkpointing)
@@ -265,7 +281,11 @@ def _prepare(torch: Any, module: Any, recipe: Recipe, copies: dict[int, int]) ->
 def _forward(torch: Any, module: Any, batch: FakeBatch, recipe: Recipe, device: str) -> Any:
     low = getattr(torch, recipe.autocast) if recipe.autocast else None
     with torch.autocast(device, low, enabled=low is not None):
-        return loss_of(torch, module(*batch.args, **batch.kwargs))
+        if recipe.loss == "full":
+            return loss_of(torch, module(*batch.args, **batch.kwargs))
+        batch = _for_chunked_loss(module, batch)
+        output = module(*batch.args, **batch.kwargs)
+        return loss_of(torch, getattr(output, "logits", output))
 
 
 def _trace(torch: Any, built: BuiltModel, recipe: Recipe, stacks: list[repeats.Stack]) -> Step:
@@ -285,7 +305,7 @@ def _trace(torch: Any, built: BuiltModel, recipe: Recipe, stacks: list[repeats.S
         trace.becomes_gradient(parameter.grad)
 
     with ExitStack() as stack:
-        mesh = stack.enter_context(wrapping.device_mesh(torch, "cpu", recipe.ranks)) if recipe.shard == "fsdp" else None
+        mesh = stack.enter_context(wrapping.device_mesh(torch, "cpu", recipe.ranks)) if recipe.is_fsdp else None
         stack.enter_context(as_on_cuda(torch))
         stack.enter_context(mode)
         internals.replace_tensors(torch, module, lambda tensor: torch.empty_like(tensor, device="cpu"))
@@ -293,6 +313,8 @@ def _trace(torch: Any, built: BuiltModel, recipe: Recipe, stacks: list[repeats.S
             wrapping.shard(torch, module, mesh, recipe)
             stack.enter_context(wrapping.watching_resizes(torch, trace.resized))
             trace.is_sharded = True
+        if wrapping.keeps_block_inputs(recipe):
+            stack.enter_context(wrapping.keeping_block_inputs(torch, module))
         tensors = list(_tensors(module, repeats.copies(module, stacks)))
         for _, tensor, _ in tensors:
             trace.ignore(tensor)
