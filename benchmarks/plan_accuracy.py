@@ -18,7 +18,9 @@ import peft
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.utils.checkpoint import checkpoint
 from transformers import masking_utils
 
 from tuiwatch.commands.plan.building import build
@@ -44,6 +46,8 @@ CONFIGS = {
     "BERT base": {"model_type": "bert"},
     "T5 small": {"model_type": "t5", "decoder_start_token_id": 0},
 }
+# With few logits, the peak falls at the end of backward, where FSDP1 differs.
+CONFIGS["Llama 1.1B, few words"] = CONFIGS["Llama 1.1B"] | {"vocab_size": 2048, "use_cache": False}
 OPTIMIZERS = {
     "adamw": torch.optim.AdamW,
     "adamw-fused": partial(torch.optim.AdamW, fused=True),
@@ -76,6 +80,8 @@ CASES = [
     ("Llama 1.1B", BF16, Recipe(2, 1024, checkpointing=True, lora=16, shard="fsdp", ranks=2)),
     ("Gemma-2 2B", BF16, Recipe(1, 512, checkpointing=True, accumulate=2, shard="fsdp", ranks=4)),
     ("BERT base", None, Recipe(16, 512, shard="fsdp", ranks=2)),
+    ("Llama 1.1B, few words", BF16, Recipe(8, 2048, checkpointing=True, lora=16, shard="fsdp1", ranks=2)),
+    ("Llama 1.1B, few words", BF16, Recipe(8, 2048, checkpointing=True, shard="fsdp1", ranks=4)),
 ]
 
 
@@ -88,19 +94,36 @@ def convnet():
     return nn.Sequential(block(3, 128), block(128, 256), block(256, 512), *head)
 
 
+def with_fsdp1(model, layers):
+    """Wrap each block, and checkpoint it from outside its wrapper, as the Trainer of transformers 4.48 did."""
+
+    def checkpointed(forward, hidden, **kwargs):
+        return checkpoint(partial(forward, **kwargs), hidden, use_reentrant=True)
+
+    model.enable_input_require_grads()
+    is_adapted = isinstance(model, peft.PeftModel)
+    policy = peft.utils.other.fsdp_auto_wrap_policy(model) if is_adapted else ModuleWrapPolicy({type(layers[0])})
+    model = FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=0)
+    for block in layers:
+        block.forward = partial(checkpointed, block.forward)
+    return model
+
+
 def train(built, recipe, begin):
     """Run two steps on the GPU, with every block, as a user would write them."""
     model = built.module
     replace_tensors(torch, model, lambda tensor: torch.zeros_like(tensor, device="cuda"))
     batch = make_batch(torch, built, recipe, "cuda")
-    if recipe.checkpointing or recipe.selective_checkpointing:
+    if (recipe.checkpointing or recipe.selective_checkpointing) and recipe.shard != "fsdp1":
         checkpoint_blocks(torch, model, selective=recipe.selective_checkpointing)
     low = getattr(torch, recipe.autocast) if recipe.autocast else None
     if recipe.lora:
         targets = recipe.lora_targets if recipe.lora_targets == "all-linear" else recipe.lora_targets.split(",")
         config = peft.LoraConfig(r=recipe.lora, target_modules=targets, lora_dropout=recipe.lora_dropout)
         model = peft.get_peft_model(model, config)
-    if recipe.shard:
+    if recipe.shard == "fsdp1":
+        model = with_fsdp1(model, built.module.model.layers)
+    elif recipe.shard:
         mesh = init_device_mesh("cuda", (recipe.ranks,))
         for unit in (*blocks(torch, built.module), model):
             fully_shard(unit, mesh=mesh, mp_policy=MixedPrecisionPolicy(param_dtype=low))
@@ -129,11 +152,13 @@ def measure(built, recipe):
 
     gc.collect()
     torch.cuda.empty_cache()
+    # FSDP1 leaves tensors of an earlier row in cycles that Python cannot collect.
+    earlier_bytes = torch.cuda.memory_allocated() if recipe.shard == "fsdp1" else 0
     # The simulator computes nothing, so transformers would find packed sequences in stale positions.
     with unpacked_sequences(masking_utils), one_rank_of(torch, recipe.ranks):
         train(built, recipe, begin)
     begin(None)
-    return peaks
+    return {stage: peak - earlier_bytes for stage, peak in peaks.items()}
 
 
 def compare(model, dtype, recipe):
@@ -153,7 +178,7 @@ def describe(dtype, recipe):
         recipe.selective_checkpointing and "selective checkpointing",
         recipe.accumulate > 1 and f"{recipe.accumulate} batches",
         recipe.lora and f"LoRA {recipe.lora}",
-        recipe.shard and f"FSDP2 over {recipe.ranks}",
+        recipe.shard and f"FSDP{1 if recipe.shard == 'fsdp1' else 2} over {recipe.ranks}",
     ]
     return ", ".join(filter(None, words))
 

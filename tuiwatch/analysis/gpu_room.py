@@ -20,7 +20,7 @@ NCCL_BYTES = 700_000_000
 _LEAST_CACHE = 0.07, 2.4 * GIB
 _MOST_CACHE = 0.35, 8.5 * GIB
 # Activations come and go in many sizes, so a step that is mostly activations leaves more cache than other large ones.
-_MOST_CACHE_OF_ACTIVATIONS = 0.35, 14 * GIB
+_MOST_CACHE_OF_ACTIVATIONS = 0.4, 14 * GIB
 
 
 def visible(

@@ -188,10 +188,10 @@ def test_trusted_code_is_planned_on_this_machine_s_free_memory(machine, tmp_path
 
 def test_estimates_are_within_three_percent_of_the_allocator(machine):
     rows = ["BERT base 16×512, adamw, autocast", "ConvNet", "LoRA 8", "Gemma"]
-    rows += ["FSDP2 over 4", "FSDP2 over 8", "selective", "LoRA 16, FSDP2"]
+    rows += ["FSDP2 over 4", "FSDP2 over 8", "selective", "LoRA 16, FSDP2", "FSDP1"]
     env = machine().env(cuda=True)
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "tests"), env.get("PYTHONPATH")]))
     benchmark = [sys.executable, ROOT / "benchmarks/plan_accuracy.py", *rows]
     result = subprocess.run(benchmark, env=env, capture_output=True, text=True, timeout=600, check=False)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert len(result.stdout.splitlines()) == 2 + 11
+    assert len(result.stdout.splitlines()) == 2 + 13

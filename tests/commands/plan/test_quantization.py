@@ -7,7 +7,7 @@ import pytest
 from tuiwatch.commands.plan import internals
 from tuiwatch.commands.plan.building import build
 from tuiwatch.commands.plan.internals import replace_tensors
-from tuiwatch.commands.plan.quantization.applying import quantize, unsharded_scales
+from tuiwatch.commands.plan.quantization.applying import quantize
 from tuiwatch.commands.plan.quantization.formats import bitsandbytes_quantization
 from tuiwatch.commands.plan.quantization.layers import adapting_packed_layers
 from tuiwatch.commands.plan.training.step import as_on_cuda
@@ -151,11 +151,42 @@ def test_a_quantised_language_model_leaves_its_tower_alone(built, inner, outer):
     assert len(names) == 14 and all("language_model" in name for name in names)
 
 
-def test_mixtrals_experts_are_quantised_with_a_note(built):
-    model = built({"model_type": "mixtral", "dtype": "bfloat16"}, quantize="nf4")
-    assert round(stored_bytes(model.module) / 1e9, 1) == 24.5
-    assert counted(model.module) == 46_702_792_704
-    assert "transformers 5" in model.notes[0] and "62.3 GiB more" in model.notes[0]
+NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+
+
+def test_a_mixture_s_experts_are_quantised_only_in_a_checkpoint_of_transformers_4(built):
+    mixtral = {"model_type": "mixtral", "dtype": "bfloat16"}
+    loaded, saved_by_5, saved_by_4 = (
+        built(mixtral, quantize="nf4"),
+        *(built(mixtral | {"transformers_version": version}, NF4) for version in ("5.3.0", "4.48.1")),
+    )
+    assert [round(stored_bytes(each.module) / 1e9, 1) for each in (loaded, saved_by_5, saved_by_4)] == [
+        91.4,
+        91.4,
+        24.5,
+    ]
+    assert counted(loaded.module) == counted(saved_by_4.module) == 46_702_792_704
+    assert "unquantised, and they take 84.00 GiB" in loaded.notes[0]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        GPT2,
+        {"model_type": "mixtral", **TINY},
+        {"model_type": "qwen2_moe", **TINY},
+        {"model_type": "gpt_oss", **TINY},
+        {"model_type": "llama4_text", **TINY},
+        {"model_type": "falcon_h1", **TINY},
+    ],
+)
+def test_bitsandbytes_packs_the_layers_that_transformers_replaces(built, values):
+    from transformers import BitsAndBytesConfig
+    from transformers.integrations.bitsandbytes import replace_with_bnb_linear
+
+    real = replace_with_bnb_linear(built(values).module, ["lm_head"], BitsAndBytesConfig(**NF4))
+    replaced = {f"{name}.weight" for name, part in real.named_modules() if type(part).__name__ == "Linear4bit"}
+    assert packed(built(values, quantize="nf4").module) == replaced
 
 
 @pytest.mark.parametrize(
@@ -179,10 +210,11 @@ def test_what_cannot_be_sized_is_refused(built, stated, said):
         built(LLAMA, stated)
 
 
-def test_falcons_own_linear_class_is_quantised_with_a_note(built):
-    model = built({"model_type": "falcon", "num_hidden_layers": 2, "dtype": "bfloat16"}, quantize="nf4")
-    assert len(packed(model.module)) == len(unsharded_scales(model.module)) == 8
-    assert model.notes[0].startswith("FalconLinear layers")
+def test_bitsandbytes_passes_over_falcon_s_own_linear_class_and_gptq_does_not(built):
+    falcon = {"model_type": "falcon", "num_hidden_layers": 2, "dtype": "bfloat16"}
+    with pytest.raises(UserError, match="nf4 has nothing to quantise"):
+        built(falcon, quantize="nf4")
+    assert len(packed(built(falcon, {"quant_method": "gptq", "bits": 4}).module)) == 8
 
 
 def test_a_quantised_config_cannot_be_quantised_again(built):
@@ -235,7 +267,8 @@ def test_nf4_restores_one_matrix_at_a_time():
 )
 def test_peft_trains_fp32_adapters_through_quantised_layers(built, values, method, targets):
     peft = pytest.importorskip("peft")
-    module = copy.deepcopy(built(values, quantize=method).module)
+    stated = NF4 if method == "nf4" else {"load_in_8bit": True}
+    module = copy.deepcopy(built(values | {"transformers_version": "4.48.1"}, stated).module)
     before = packed(module)
     with adapting_packed_layers(module):
         peft.get_peft_model(module, peft.LoraConfig(r=4, target_modules=targets))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from support.commands import GIB, MIB
-from tuiwatch.analysis.gpu_room import judge
+from tuiwatch.analysis.gpu_room import allowance
 from tuiwatch.commands.plan.building import build
 from tuiwatch.commands.plan.results import Recipe
 from tuiwatch.commands.plan.training import repeats
@@ -15,6 +15,8 @@ from tuiwatch.commands.plan.training.estimate import Estimator, largest_within
 MISTRAL = {"model_type": "mistral", "dtype": "bfloat16"}
 LLAMA = {"model_type": "llama", "dtype": "bfloat16", "num_hidden_layers": 6, "hidden_size": 1024}
 LLAMA |= {"intermediate_size": 2816, "num_attention_heads": 8}
+LLAMA_2_70B = {"model_type": "llama", "dtype": "bfloat16", "num_hidden_layers": 80, "hidden_size": 8192}
+LLAMA_2_70B |= {"intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
 VISION = {"model_type": "clip_vision_model", "num_hidden_layers": 5, "hidden_size": 768}
 LLAVA = {"model_type": "llava", "text_config": LLAMA, "vision_config": VISION}
 UNCHAINED = """
@@ -81,6 +83,7 @@ def test_a_full_fine_tune_of_mistral_is_what_an_a100_measured(run, monkeypatch):
         ({"model_type": "t5", "num_layers": 5, "decoder_start_token_id": 0}, Recipe(2, 64, checkpointing=True)),
         ({"model_type": "deepseek_v3", "num_hidden_layers": 8}, Recipe(1, 64, shard="fsdp", ranks=4)),
         (LLAMA, Recipe(1, 64, lora=8, accumulate=2, shard="zero2", ranks=2)),
+        (LLAMA, Recipe(4, 512, loss="chunked", lora=8, checkpointing=True, shard="fsdp1", ranks=2)),
     ],
 )
 def test_a_few_blocks_give_what_every_block_gives(run, config, recipe):
@@ -154,9 +157,63 @@ def test_sharding_gives_one_rank_s_parts(run):
     ],
 )
 def test_a_card_just_as_large_as_a_published_run_used_is_tight(peak_bytes, used_mib, ranks):
-    assert judge(peak_bytes, used_mib * MIB, ranks) == "tight"
-    assert judge(peak_bytes, peak_bytes + GIB, ranks) == "does not fit"
-    assert judge(peak_bytes, peak_bytes + 10 * GIB, ranks) == "fits"
+    extra = allowance(peak_bytes, ranks)
+    verdicts = [extra.verdict(spare_bytes) for spare_bytes in (GIB, used_mib * MIB - peak_bytes, 10 * GIB)]
+    assert verdicts == ["does not fit", "tight", "fits"]
+
+
+A100 = "--seq 4096 --checkpointing --autocast bf16 --gpus 79.15GiB"
+ON_ATTENTION = "--lora 16 --lora-targets q_proj,k_proj,v_proj,o_proj --lora-dropout 0.1"
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "peak_gib", "used_gib"),
+    [
+        (MISTRAL | {"vocab_size": 128256}, "--batch 4 --loss chunked", 23.2, 24.9),
+        (MISTRAL, "--batch 4 --shard fsdp1 --ranks 2", 20.45, 25.6),
+        (MISTRAL, "--batch 8 --quantize nf4 --upcast", 34.46, 45.0),
+        (LLAMA_2_70B, "--batch 2 --quantize nf4 --shard fsdp1 --ranks 2", 43.48, 51.4),
+    ],
+)
+def test_adapters_take_what_an_a100_measured_and_its_cache_is_allowed_for(run, model, options, peak_gib, used_gib):
+    plan = training(run, model | {"sliding_window": None}, f"{A100} {ON_ATTENTION} {options}")
+    assert plan["peak_allocated_bytes"] / GIB == pytest.approx(peak_gib, rel=0.03)
+    assert plan["verdict"] == "fits"
+    assert plan["needed_bytes"] / GIB >= used_gib
+
+
+def test_a_run_that_ran_out_under_fsdp1_is_not_said_to_fit_and_is_offered_fsdp2(run):
+    plan = training(run, LLAMA_2_70B, f"{A100} {ON_ATTENTION} --batch 4 --quantize nf4 --shard fsdp1 --ranks 2")
+    assert plan["fits"] is False
+    assert "--shard fsdp" in [each["flags"] for each in plan["changes"]]
+
+
+def test_the_loss_is_named_and_a_chunked_one_is_the_first_change(run):
+    model, given = LLAMA | {"vocab_size": 256000}, "--batch 4 --seq 2048 --lora 8 --gpus 16GiB"
+    full, chunked = training(run, model, given), training(run, model, f"{given} --loss chunked")
+    assert (full["loss"], full["verdict"], chunked["verdict"]) == ("full", "does not fit", "fits")
+    assert full["changes"][0]["flags"] == "--loss chunked"
+    assert full["changes"][0]["peak_allocated_bytes"] == chunked["peak_allocated_bytes"]
+    assert "a full loss" in " ".join(full["assumptions"])
+    assert "a chunked loss" in " ".join(chunked["assumptions"])
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        {"model_type": "gpt2", "n_layer": 2},
+        {"model_type": "gemma2", "num_hidden_layers": 2},
+        {"model_type": "t5", "num_layers": 2, "decoder_start_token_id": 0},
+        {"model_type": "bert", "num_hidden_layers": 2},
+        LLAVA,
+    ],
+)
+def test_a_chunked_loss_holds_no_logits_in_any_kind_of_language_model(run, model):
+    full, chunked = (
+        training(run, model, f"--batch 32 --seq 512 --lora 8 --loss {each}") for each in ("full", "chunked")
+    )
+    assert full["peak_allocated_bytes"] - chunked["peak_allocated_bytes"] > 32 * 512 * 30000 * 4
+    assert full["trainable_parameters"] == chunked["trainable_parameters"]
 
 
 @pytest.mark.parametrize(("name", "rest"), [("batch", "--seq 256"), ("seq", "--batch 2")])
@@ -201,12 +258,14 @@ def test_each_way_forward_fits_and_has_its_own_figure(run):
 
 
 def test_a_change_for_a_float32_mixture_is_what_its_flags_give(run):
-    mixture, given = {"model_type": "mixtral"}, "--train --json --seq 2048 --gpus 2x80GiB"
-    changes = run(mixture, given)["training"]["changes"]
+    mixture, given = {"model_type": "mixtral"}, "--seq 2048 --gpus 2x80GiB"
+    changes = training(run, mixture, given)["changes"]
     assert "--lora 16 --dtype bfloat16 --shard fsdp --ranks 2" in changes[0]["flags"]
-    document = run(mixture, f"{given} {changes[1]['flags']}")
-    assert document["training"]["peak_allocated_bytes"] == changes[1]["peak_allocated_bytes"]
-    assert document["notes"] == changes[1]["notes"] != []
+    assert (
+        training(run, mixture, f"{given} {changes[0]['flags']}")["peak_allocated_bytes"]
+        == (changes[0]["peak_allocated_bytes"])
+    )
+    assert not any("--quantize" in each["flags"] for each in changes)
 
 
 def test_a_change_names_the_flag_that_it_replaces(run):
@@ -260,6 +319,8 @@ def test_a_tower_that_gets_no_image_is_frozen_and_said_to_be(run):
         (LLAMA, "--train --serve --seq 8", "one at a time"),
         (LLAMA, "--train --seq 8 --tensor-parallel 2", "no meaning with --train"),
         (LLAMA, "--serve", "needs --seq"),
+        (LLAMA, "--loss chunked", "add --train"),
+        ({"model_type": "vit"}, "--train --loss chunked", "for a language model's logits"),
         (LLAMA, "--quantize int8 --no-double-quant", "for --quantize nf4"),
     ],
 )

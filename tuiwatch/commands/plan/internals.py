@@ -69,6 +69,12 @@ def fake_tensor_class() -> Any:
     return require("torch._subclasses.fake_tensor").FakeTensor
 
 
+def fake_like(torch: Any, mode: Any, tensor: Any) -> Any:
+    """Return a fake CPU tensor of this shape. Asking the mode for one takes several times as long."""
+    with on_meta(mode):
+        return fake_tensor_class()(mode, torch.empty_like(tensor, device="meta"), torch.device("cpu"))
+
+
 def on_meta(mode: Any) -> Any:
     """Return a context in which fake tensors are the meta tensors that they wrap, and no mode sees an operator."""
     return sys.modules["torch._subclasses.fake_tensor"].in_kernel_invocation_manager(mode)

@@ -1,6 +1,7 @@
 """This module estimates each stage's peak, and says whether the step fits, how large it may be and what would help."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -71,13 +72,16 @@ def _peak_bytes(stages: Mapping[str, Parts]) -> int:
     return max(parts.total for parts in stages.values())
 
 
+def _activations_bytes(stages: Mapping[str, Parts]) -> int:
+    return max(parts.activations for parts in stages.values())
+
+
 def _allowance(stages: Mapping[str, Parts], recipe: Recipe) -> Allowance:
-    return allowance(_peak_bytes(stages), recipe.ranks, max(parts.activations for parts in stages.values()))
+    return allowance(_peak_bytes(stages), recipe.ranks, _activations_bytes(stages))
 
 
-def _needed_bytes(stages: Mapping[str, Parts], recipe: Recipe) -> int:
-    """Return the size of the smallest GPU that the step fits."""
-    return _peak_bytes(stages) + _allowance(stages, recipe).bytes
+def _fits(stages: Mapping[str, Parts], recipe: Recipe, room_bytes: int) -> bool:
+    return _peak_bytes(stages) + _allowance(stages, recipe).bytes <= room_bytes
 
 
 def stage_peaks(
@@ -262,21 +266,16 @@ def _with_the_same_result(estimator: Estimator, recipe: Recipe) -> Iterator[Reci
 
 
 def _first_that_fits(estimator: Estimator, given: Recipe, recipes: list[Recipe], room: _RoomOfRanks) -> Recipe | None:
-    def fits(stages: Mapping[str, Parts], recipe: Recipe) -> bool:
-        return _needed_bytes(stages, recipe) <= room(recipe.ranks)
-
     # A change that this model cannot take is no way forward.
     with suppress(UserError):
-        hopeful = (each for each in recipes if each != given and _may_fit(estimator, given, each, fits))
+        hopeful = (each for each in recipes if each != given and _may_fit(estimator, given, each, room(each.ranks)))
         for recipe in islice(hopeful, _TRACES_A_CHANGE):
-            if fits(estimator.stages(recipe), recipe):
+            if _fits(estimator.stages(recipe), recipe, room(recipe.ranks)):
                 return recipe
     return None
 
 
-def _may_fit(
-    estimator: Estimator, given: Recipe, recipe: Recipe, fits: Callable[[Mapping[str, Parts], Recipe], bool]
-) -> bool:
+def _may_fit(estimator: Estimator, given: Recipe, recipe: Recipe, room_bytes: int) -> bool:
     """Judge by a rough figure, from a trace that is at hand or that the other changes will share."""
     weights = [_rough_weight(weight, given, recipe) for weight in estimator.step(given).weights]
     kept = 0 if recipe.lora and not given.lora else given.fsdp_ranks
@@ -292,7 +291,7 @@ def _may_fit(
             each._replace(activations=int(each.activations * scale), gradients=int(each.gradients * share))
             for each in moments
         ]
-        return fits(stage_peaks(scaled, weights, gathered_bytes, recipe), recipe)
+        return _fits(stage_peaks(scaled, weights, gathered_bytes, recipe), recipe, room_bytes)
 
     like = replace(given, checkpointing=recipe.checkpointing, selective_checkpointing=recipe.selective_checkpointing)
     like = replace(like, loss=recipe.loss, shard=recipe.shard if given.is_fsdp else given.shard)
@@ -357,11 +356,19 @@ def plan_training(estimator: Estimator, recipe: Recipe, rooms: Sequence[GpuRoom]
 
 
 def _largest(estimator: Estimator, recipe: Recipe, name: str, room_bytes: int) -> Largest:
-    def needed_bytes(value: int) -> int:
-        return _needed_bytes(estimator.stages(_with_size(recipe, name, value)), recipe)
+    def excess_bytes(value: int) -> int:
+        """Return the activations beyond the most that would fit. Unlike the allowance, these grow on straight lines."""
+        stages = estimator.stages(_with_size(recipe, name, value))
+        others_bytes = _peak_bytes(stages) - _activations_bytes(stages)
+
+        def is_too_much(size_bytes: int) -> bool:
+            peak_bytes = others_bytes + size_bytes
+            return peak_bytes + allowance(peak_bytes, recipe.ranks, size_bytes).bytes > room_bytes
+
+        return _activations_bytes(stages) + 1 - bisect_left(range(room_bytes), True, key=is_too_much)
 
     first, most = (_FIRST_SEQ, estimator.built.positions or _LARGEST_VALUE) if name == "seq" else (2, _LARGEST_VALUE)
-    value = largest_within(needed_bytes, room_bytes, first, most)
+    value = largest_within(excess_bytes, 0, first, most)
     return Largest(name, value, value == most)
 
 

@@ -308,13 +308,12 @@ def _trace(torch: Any, built: BuiltModel, recipe: Recipe, stacks: list[repeats.S
         mesh = stack.enter_context(wrapping.device_mesh(torch, "cpu", recipe.ranks)) if recipe.is_fsdp else None
         stack.enter_context(as_on_cuda(torch))
         stack.enter_context(mode)
-        internals.replace_tensors(torch, module, lambda tensor: torch.empty_like(tensor, device="cpu"))
+        internals.replace_tensors(torch, module, partial(internals.fake_like, torch, mode))
         if mesh:
             wrapping.shard(torch, module, mesh, recipe)
             stack.enter_context(wrapping.watching_resizes(torch, trace.resized))
             trace.is_sharded = True
-        if wrapping.keeps_block_inputs(recipe):
-            stack.enter_context(wrapping.keeping_block_inputs(torch, module))
+        kept = wrapping.keep_block_inputs(torch, module) if wrapping.keeps_block_inputs(recipe) else []
         tensors = list(_tensors(module, repeats.copies(module, stacks)))
         for _, tensor, _ in tensors:
             trace.ignore(tensor)
@@ -326,6 +325,8 @@ def _trace(torch: Any, built: BuiltModel, recipe: Recipe, stacks: list[repeats.S
         loss = _forward(torch, module, batch, recipe, "cpu")
         trace.begin("backward")
         loss.backward()
+        trace.begin("backward")  # What is freed now belongs to no block.
+        kept.clear()
         trace.end()
     weights = [_weight(torch, tensor, id(tensor) in trained, times) for _, tensor, times in tensors]
     count = sum(tensor.numel() * times for _, tensor, times in tensors if id(tensor) in trained)

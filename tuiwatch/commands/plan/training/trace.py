@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from tuiwatch.commands.plan import internals
 from tuiwatch.commands.plan.training.optimizers import block_rounded
@@ -26,12 +26,13 @@ Place = tuple[int, int]
 class FakeOperators:
     """This runs operators and caches their results' shapes. FakeTensorMode's own cache is several times as slow."""
 
+    _results: ClassVar[dict[Any, tuple[Any, ...] | None]] = {}
+    """This holds the shape, strides and dtype of each new tensor, or None for a view. Every trace shares it."""
+
     def __init__(self, torch: Any, mode: Any) -> None:
         self._torch, self._mode = torch, mode
         self._fake, self._device = internals.fake_tensor_class(), torch.device("cpu")
         self._plain = (*_PLAIN, torch.dtype, torch.device, torch.layout, torch.memory_format)
-        self._results: dict[Any, tuple[Any, ...] | None] = {}
-        """This holds the shape, strides and dtype of each new tensor, or None for a view."""
 
     def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if operator is self._torch.ops.prim.device.default and isinstance(args[0], self._fake):

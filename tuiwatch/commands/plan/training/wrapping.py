@@ -133,9 +133,8 @@ def keeps_block_inputs(recipe: Recipe) -> bool:
     return recipe.shard == "fsdp1" and bool(recipe.lora) and recipe.checkpointing
 
 
-@contextmanager
-def keeping_block_inputs(torch: Any, module: Any) -> Iterator[None]:
-    """Keep each block's input, and its gradient, until backward ends.
+def keep_block_inputs(torch: Any, module: Any) -> list[Any]:
+    """Return a list that will hold each block's input and its gradient, for the caller to clear when backward ends.
 
     FSDP1 does so for a frozen block that a reentrant checkpoint calls: it hooks the recomputed input to learn when to
     free the weights, and drops its hooks only at the end. In all else it takes what FSDP2 does, within 3%.
@@ -150,8 +149,7 @@ def keeping_block_inputs(torch: Any, module: Any) -> Iterator[None]:
 
     for block in internals.blocks(torch, module):
         block.register_forward_pre_hook(keep)
-    yield
-    kept.clear()
+    return kept
 
 
 @contextmanager
