@@ -11,6 +11,10 @@ class UserError(Exception):
         super().__init__(message)
         self.status = status
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickle it as it stands, since a subclass's `__init__` may take other arguments than its message."""
+        return Exception.__new__, (type(self), *self.args), vars(self)
+
 
 def install_extra(extra: str) -> str:
     return (

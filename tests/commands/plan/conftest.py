@@ -42,7 +42,7 @@ def nothing():
 def run(tmp_path, monkeypatch, capfd):
     """The command in this process, which then imports torch only once, on a machine with no GPU."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(os, "environ", {**os.environ, "VIRTUAL_ENV": sys.prefix, "CONDA_PREFIX": ""})
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr("tuiwatch.commands.plan.command.local_rooms", tuple)
     Path("nets.py").write_text(NETS)

@@ -1,15 +1,17 @@
 """This module builds the user's model on the meta device, where tensors have shapes and no memory."""
 
 import os
+import re
 import runpy
 import sys
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from tuiwatch.commands.plan import internals
-from tuiwatch.commands.plan.config import BeyondPlan, ModelConfig, as_user_error, read_config, require
+from tuiwatch.commands.plan.config import BeyondPlan, ModelConfig, as_user_error, error_summary, read_config, require
 from tuiwatch.commands.plan.quantization import applying, formats
 from tuiwatch.errors import UserError
 
@@ -24,6 +26,8 @@ _HEADS = (
     "AutoModel",
 )
 _KERNEL_KEYS = ("attn_implementation", "experts_implementation")
+_OF_DEVICES = re.compile(r"meta(?![a-z])|cuda|gpu|nvidia|nccl", re.IGNORECASE)
+_MISTAKES = (SyntaxError, NameError, KeyError, AttributeError, FileNotFoundError)
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,19 +74,24 @@ def _from_function(path: str, name: str, dtype: str | None) -> BuiltModel:
     if not os.path.isfile(path):
         raise UserError(f"there is no file {path}.")
     torch = require("torch")
-    # Its folder goes on the path, as a script's does, so that it finds the modules beside it.
-    if sys.path[:1] != [folder := os.path.dirname(os.path.abspath(path))]:
-        sys.path.insert(0, folder)
+    # It finds the modules beside it, as a script does, and those of the project that it lies in, as with `python -m`.
+    folder = os.path.dirname(os.path.abspath(path))
+    package = os.path.relpath(folder).replace(os.sep, ".")
+    is_in_project = not package.startswith(".")
+    folders = [folder, os.getcwd()] if is_in_project else [folder]
+    if sys.path[: len(folders)] != folders:
+        sys.path[:0] = folders
     words, sys.argv = sys.argv, [path]
-    failure = f"{path}:{name} failed on the meta device, which has no values and no GPU"
     try:
-        with as_user_error(failure), torch.device("meta"):
-            function = runpy.run_path(path, run_name="tuiwatch_planned").get(name)
-            if not callable(function):
-                raise UserError(f"{path} has no function {name!r}.")
-            result = function()
+        with torch.device("meta"):
+            function = runpy.run_path(path, run_name=f"{package}." * is_in_project + "tuiwatch_planned").get(name)
+            result = function() if callable(function) else None
+    except (Exception, SystemExit) as error:
+        raise _failure(path, name, error) from error
     finally:
         sys.argv = words
+    if not callable(function):
+        raise UserError(f"{path} has no function {name!r}.")
     module, example = result if isinstance(result, tuple | list) and len(result) == 2 else (result, None)
     if not isinstance(module, torch.nn.Module):
         raise UserError(f"{path}:{name} returned {type(module).__name__}, not a module or (module, example inputs).")
@@ -96,6 +105,22 @@ def _from_function(path: str, name: str, dtype: str | None) -> BuiltModel:
     with as_user_error(f"cannot move {path}:{name} to the meta device"):
         internals.replace_tensors(torch, module, without_values)
     return BuiltModel(module, example, positions=_positions(getattr(module, "config", None)))
+
+
+def _failure(path: str, name: str, error: BaseException) -> UserError:
+    """Say what the user's code raised and on which of its lines, and blame the meta device only if that may be why."""
+    libraries = re.compile(rf"<|{re.escape(os.path.dirname(os.__file__))}/|.*/(site|dist)-packages/")
+    frames = traceback.extract_tb(error.__traceback__)[1:]
+    own = [frame for frame in frames if frame.filename == path or not libraries.match(frame.filename)]
+    if isinstance(error, SyntaxError) and error.filename:
+        own.append(traceback.FrameSummary(error.filename, error.lineno or 1, name))
+    cause = (f"{own[-1].filename}, line {own[-1].lineno}: " if own else "") + error_summary(error)
+    if isinstance(error, ImportError):
+        advice = f"The Python was {sys.executable}. If that is not your project's, activate its environment."
+        return UserError(f"{path}:{name} failed on an import: {cause}\n{advice}")
+    if not isinstance(error, _MISTAKES) and _OF_DEVICES.search(f"{error} {own[-1].line if own else ''}"):
+        return BeyondPlan(f"{path}:{name} failed on the meta device, which has no values and no GPU: {cause}")
+    return UserError(f"{path}:{name} failed: {cause}")
 
 
 def _from_config(

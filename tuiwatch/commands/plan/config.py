@@ -6,11 +6,14 @@ It imports no torch, so that mistakes are told at once.
 import json
 import os
 import re
+import shlex
+import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +22,7 @@ from tuiwatch.units import MIB
 
 TRY_YOUR_SCRIPT = "To size your own script with no GPU, run: tuiwatch fit --simulate -- python train.py"
 
+_OLDEST = {"torch": (2, 7), "transformers": (5, 0), "peft": (0, 18)}
 _LONGEST_REASON = 400
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _HUB_TIMEOUT_S = 5
@@ -40,13 +44,33 @@ class BeyondPlan(UserError):
         super().__init__(f"{reason}\n{TRY_YOUR_SCRIPT}")
 
 
+class MissingLibrary(UserError):
+    """Its message says how to mend tuiwatch's own environment, and `for_environment` how to mend the user's."""
+
+    def __init__(self, requirement: str, cause: str) -> None:
+        super().__init__(f"plan needs {requirement} ({cause}). {install_extra('plan')}", FAILED)
+        self.requirement = requirement
+        self.for_environment = f"plan needs {requirement} ({cause}). Run: {install_command(requirement)}"
+
+
+def install_command(requirement: str) -> str:
+    """Return the command that installs into this Python. An environment that uv made has no pip."""
+    python, wanted = shlex.quote(sys.executable), shlex.quote(requirement)
+    return f"{python} -m pip install {wanted}" if find_spec("pip") else f"uv pip install -p {python} {wanted}"
+
+
 def require(name: str) -> Any:
     """Import a library of the `plan` extra, or a module of one, or else say how to install it."""
     try:
-        return import_module(name)
+        module = import_module(name)
     except ImportError as error:
-        library = name.partition(".")[0]
-        raise UserError(f"plan needs {library} ({_error_summary(error)}). {install_extra('plan')}", FAILED) from error
+        raise MissingLibrary(name.partition(".")[0], error_summary(error)) from error
+    if oldest := _OLDEST.get(name):
+        # A folder that merely has the library's name has no version.
+        version = getattr(module, "__version__", "no release of it")
+        if tuple(map(int, re.findall(r"\d+", version)[:2])) < oldest:
+            raise MissingLibrary(f"{name}>={oldest[0]}.{oldest[1]}", f"{sys.executable} has {version}")
+    return module
 
 
 @contextmanager
@@ -57,10 +81,10 @@ def as_user_error(what: str, kind: type[UserError] = BeyondPlan) -> Iterator[Non
     except UserError:
         raise
     except (Exception, SystemExit) as error:
-        raise kind(f"{what}: {_error_summary(error)}") from error
+        raise kind(f"{what}: {error_summary(error)}") from error
 
 
-def _error_summary(error: BaseException) -> str:
+def error_summary(error: BaseException) -> str:
     text = " ".join(str(error).partition("\nException raised from")[0].split())
     return f"{type(error).__name__}: {text[:_LONGEST_REASON]}".rstrip(": ")
 
@@ -139,6 +163,6 @@ def _download(name: str) -> Path:
             "Check the name; a gated or private model needs `hf auth login`."
         )
     raise UserError(
-        f"{name} is no file or folder here, and the Hugging Face hub cannot be reached ({_error_summary(error)}). "
+        f"{name} is no file or folder here, and the Hugging Face hub cannot be reached ({error_summary(error)}). "
         "Give the path of its config.json."
     )

@@ -8,7 +8,6 @@ from typing import Any
 
 from tuiwatch.analysis.gpu_room import CONTEXT_BYTES, visible
 from tuiwatch.cli.console import say
-from tuiwatch.collect.collector import Collector
 from tuiwatch.commands.plan import internals
 from tuiwatch.commands.plan.config import as_user_error, require
 from tuiwatch.model.gpu import Gpu, Instance
@@ -60,10 +59,22 @@ def _free_bytes(device: Gpu | Instance) -> int:
 
 
 def local_rooms() -> tuple[GpuRoom, ...]:
+    # The collector needs pynvml, which the user's Python may lack when it imports this module.
+    from tuiwatch.collect.collector import Collector
+
     with Collector(counters=False) as collector:
         frame = collector.first_sample(say)
     frame.driver.require_answer()
     return free_rooms(frame.gpus, os.environ.get("CUDA_VISIBLE_DEVICES"))
+
+
+def undivided_device_map(module: Any, rooms: Sequence[GpuRoom]) -> dict[str, int | str] | None:
+    """Place the model whole, which needs no accelerate. Return None if only dividing it could make it fit."""
+    size_bytes = sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
+    if size_bytes > sum(room.weights_bytes for room in rooms):
+        return {"": "cpu"}
+    holding = [index for index, room in enumerate(rooms) if room.weights_bytes >= max(1, size_bytes)]
+    return {"": holding[0]} if holding else None
 
 
 def device_map(module: Any, rooms: Sequence[GpuRoom]) -> dict[str, int | str]:

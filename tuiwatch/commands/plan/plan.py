@@ -9,10 +9,12 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
+from functools import partial
 
 from tuiwatch.commands.plan.building import BuiltModel, build
-from tuiwatch.commands.plan.config import as_user_error, require
-from tuiwatch.commands.plan.gpus import GpuRoom, device_map
+from tuiwatch.commands.plan.config import MissingLibrary, as_user_error, install_command, require
+from tuiwatch.commands.plan.environment import plan_in_environment
+from tuiwatch.commands.plan.gpus import GpuRoom, device_map, undivided_device_map
 from tuiwatch.commands.plan.results import Plan, Recipe, ServingOptions, Training
 from tuiwatch.commands.plan.serving.estimate import estimate_serving
 from tuiwatch.commands.plan.training.estimate import Estimator, freeze_untrained, plan_training, untrained_notes
@@ -39,6 +41,13 @@ class PlanRequest:
 
 
 def plan_model(request: PlanRequest, progress: Callable[[str], None] = lambda _: None) -> Plan:
+    is_function = request.model.rpartition(":")[0].endswith(".py")
+    libraries = ["torch"] if is_function else ["torch", "transformers", "huggingface_hub"]
+    runs_own_code = is_function or request.trust_remote_code
+    return plan_in_environment(partial(_plan_here, request), progress, libraries, runs_own_code)
+
+
+def _plan_here(request: PlanRequest, progress: Callable[[str], None]) -> Plan:
     # With no GPU in sight, neither a library nor the user's code can open a context.
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -75,7 +84,13 @@ def _plan_of(built: BuiltModel, request: PlanRequest, progress: Callable[[str], 
     training, notes = _training(built, request.recipe, request, progress) if request.recipe else (None, [])
     serving = estimate_serving(built, request.serving, rooms) if request.serving else None
     progress("Placing the layers")
-    places = device_map(built.module, rooms) if rooms else None
+    try:
+        places = device_map(built.module, rooms) if rooms else None
+    except MissingLibrary:
+        places = undivided_device_map(built.module, rooms)
+        if places is None and not (training or serving):
+            raise
+        notes.append(f"The model is kept whole, since dividing it needs accelerate: {install_command('accelerate')}")
     built.module.hf_device_map = {"": _UNPLACED} if places is None else places
     with as_user_error(f"cannot map {type(built.module).__name__}"):
         model = map_alone(require("torch"), built.module)

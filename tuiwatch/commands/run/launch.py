@@ -18,6 +18,7 @@ from tuiwatch.system import settings
 
 NOT_EXECUTABLE = 126
 NOT_FOUND = 127
+ENVIRONMENT_VARIABLES = ("VIRTUAL_ENV", "CONDA_PREFIX")
 
 _BOOT_TAIL = os.path.join("tuiwatch", "hook", "boot")
 BOOT = os.path.join(os.path.dirname(os.path.abspath(tuiwatch.__file__)), "hook", "boot")
@@ -72,7 +73,7 @@ def python_of(launch: Launch) -> str:
         named = re.match(r"#! ?(/\S+)", os.fsdecode(file.readline(1024)))
         if named and _PYTHON.fullmatch(os.path.basename(named[1])):
             return named[1]
-    return os.path.abspath(_interpreter(launch.environment))
+    return os.path.abspath(interpreter(launch.environment))
 
 
 def execute(launch: Launch) -> NoReturn:
@@ -124,14 +125,14 @@ def _arguments(command: Sequence[str], environment: Mapping[str, str]) -> tuple[
         module = first[2:] or "".join(command[1:2])
         if not module or module.startswith("-"):
             raise UserError("-m needs a module's name, as in: tuiwatch run -m package.train")
-        return (_interpreter(environment), *command)
+        return (interpreter(environment), *command)
     if not first.endswith(".py") or _starts_by_itself(first, environment):
         return tuple(command)
     if not os.path.exists(first):
         raise UserError(f"there is no script {first!r}. Check its path.")
     if not os.access(first, os.R_OK):
         raise UserError(f"cannot read the script {first!r}. Check its permissions.")
-    return (_interpreter(environment), *(["--"] if first.startswith("-") else []), *command)
+    return (interpreter(environment), *(["--"] if first.startswith("-") else []), *command)
 
 
 def _starts_by_itself(script: str, environment: Mapping[str, str]) -> bool:
@@ -148,10 +149,10 @@ def _starts_by_itself(script: str, environment: Mapping[str, str]) -> bool:
         return False
 
 
-def _interpreter(environment: Mapping[str, str]) -> str:
+def interpreter(environment: Mapping[str, str]) -> str:
     """Choose the script's Python. Ours may be pipx's, which has no torch, and PATH's may be the system's."""
     on_path = _which("python", environment) or _which("python3", environment)
-    prefixes = filter(None, map(environment.get, ("VIRTUAL_ENV", "CONDA_PREFIX")))
+    prefixes = filter(None, map(environment.get, ENVIRONMENT_VARIABLES))
     activated = [python for prefix in prefixes if (python := shutil.which(os.path.join(prefix, "bin", "python")))]
     if activated:
         return on_path if on_path and on_path in activated else activated[0]
