@@ -81,7 +81,7 @@ CASES = [
     ("Gemma-2 2B", BF16, Recipe(1, 512, checkpointing=True, accumulate=2, shard="fsdp", ranks=4)),
     ("BERT base", None, Recipe(16, 512, shard="fsdp", ranks=2)),
     ("Llama 1.1B, few words", BF16, Recipe(8, 2048, checkpointing=True, lora=16, shard="fsdp1", ranks=2)),
-    ("Llama 1.1B, few words", BF16, Recipe(8, 2048, checkpointing=True, shard="fsdp1", ranks=4)),
+    ("Llama 1.1B, few words", BF16, Recipe(8, 2048, checkpointing=True, shard="fsdp1", ranks=2)),
 ]
 
 

@@ -21,7 +21,7 @@ from tuiwatch.commands.plan.plan import PlanRequest, plan_model
 from tuiwatch.commands.plan.results import Recipe, ServingOptions
 from tuiwatch.commands.plan.training.optimizers import ALIASES, OPTIMIZERS
 from tuiwatch.commands.plan.training.sharding import ZERO_STAGES
-from tuiwatch.errors import UserError
+from tuiwatch.errors import FAILED, UserError
 from tuiwatch.system import settings
 
 EXAMPLES = """\
@@ -148,6 +148,8 @@ def run(arguments: argparse.Namespace) -> int:
     request = _request(arguments)
     with status_line() as progress:
         plan = plan_model(request, progress)
+    if arguments.device_map and plan.device_map is None:
+        raise UserError(plan.notes[-1], FAILED)
     if arguments.device_map:
         emit(json_text(plan.device_map), arguments.device_map)
     if arguments.output in (None, "-") and arguments.device_map == "-":

@@ -154,6 +154,8 @@ def plan_text(plan: Plan, width: int, ascii_only: bool = False) -> str:
 
 def _placement_words(plan: Plan) -> str:
     weights = f"{size(plan.model.bytes)} of weights" + (f" in {plan.quantization}" if plan.quantization else "")
+    if plan.fits is None and plan.limits:
+        return f"{weights}, which no single GPU holds."
     if plan.fits is None:
         return f"{weights}. No GPU was found, so placement needs --gpus, such as --gpus 2x24GiB."
     offered = sum(map(bool, plan.limits.values()))

@@ -137,7 +137,7 @@ def keep_block_inputs(torch: Any, module: Any) -> list[Any]:
     """Return a list that will hold each block's input and its gradient, for the caller to clear when backward ends.
 
     FSDP1 does so for a frozen block that a reentrant checkpoint calls: it hooks the recomputed input to learn when to
-    free the weights, and drops its hooks only at the end. In all else it takes what FSDP2 does, within 3%.
+    free the weights, and drops its hooks only at the end. In all else it takes about what FSDP2 does.
     """
     kept: list[Any] = []
 
