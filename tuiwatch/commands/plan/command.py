@@ -45,7 +45,7 @@ _BELONG_TO = {
         " shard ranks bucket lora lora_targets lora_dropout lora_dtype upcast"
     ),
     ("serve", "estimating serving: add --serve"): (
-        "tensor_parallel kv_dtype gpu_utilization batch_tokens batch_requests"
+        "tensor_parallel kv_dtype gpu_utilization batch_tokens batch_requests enforce_eager"
     ),
     ("lora", "adapters: add --lora R"): "lora_targets lora_dropout lora_dtype upcast",
     ("shard", "sharding: add --shard, such as --shard fsdp"): "ranks bucket",
@@ -136,9 +136,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--serve", action="store_true", help="estimate how many requests of --seq tokens fit under vLLM")
     add("--tensor-parallel", metavar="N", type=_ranks, help="GPUs that share each layer (default: 1)")
     add("--kv-dtype", type=str.lower, choices=("fp8",), help="the KV cache's type (default: the model's)")
-    add("--gpu-utilization", metavar="SHARE", type=_share, help="vLLM's share of each GPU (default: 0.95)")
+    add("--gpu-utilization", metavar="SHARE", type=_share, help="vLLM's share of each GPU (default: 1)")
     add("--batch-tokens", metavar="N", type=_count, help="vLLM's max_num_batched_tokens (default: its own)")
     add("--batch-requests", metavar="N", type=_count, help="vLLM's max_num_seqs (default: its own)")
+    add("--enforce-eager", action="store_true", help="capture no CUDA graphs, as with vLLM's option")
 
 
 def run(arguments: argparse.Namespace) -> int:

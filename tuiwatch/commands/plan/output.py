@@ -90,16 +90,23 @@ def serving_rows(serving: Serving, width: int) -> list[Row]:
 def _serving_assumptions(serving: Serving) -> str:
     options = serving.options
     cache = options.kv_dtype or "the model's type"
+    graphs = "no CUDA graphs" if options.enforce_eager else "CUDA graphs (--enforce-eager has none)"
+    share = "all" if options.gpu_utilization == 1 else f"{options.gpu_utilization:g}"
     return (
-        f"Assumes vLLM at {options.gpu_utilization:g} of the GPU (--gpu-utilization), batches of up to "
+        f"Assumes vLLM {serving.vllm_version} with {share} of the GPU (--gpu-utilization), batches of up to "
         f"{options.batch_tokens:,} tokens (--batch-tokens) and {options.batch_requests:,} requests (--batch-requests), "
-        f"and a KV cache in {cache} (--kv-dtype)."
+        f"{graphs}, and a KV cache in {cache} (--kv-dtype)."
     )
 
 
 def _serving_table(serving: Serving, width: int) -> list[Row]:
-    parts = {"weights": serving.weights_bytes, "activations": serving.activations_bytes}
-    parts["NCCL and libraries" if serving.options.tensor_parallel > 1 else "libraries"] = serving.other_bytes
+    parts = {
+        "weights": serving.weights_bytes,
+        "activations": serving.activations_bytes,
+        "CUDA graphs": serving.graphs_bytes,
+        "NCCL and libraries" if serving.options.tensor_parallel > 1 else "libraries": serving.other_bytes,
+        "context and margin": serving.margin_bytes,
+    }
     if serving.kv_bytes and serving.requests:
         parts["KV cache"] = serving.kv_bytes
     else:
@@ -110,16 +117,17 @@ def _serving_table(serving: Serving, width: int) -> list[Row]:
         Column("Estimate, MiB", lambda part: f"≈{mib(parts[part])}"),
         Column("", draw=lambda part, room: bar([(parts[part], (METER, ""))], most, room, (" ", "")), least=4, most=40),
     ]
-    return table(columns, list(parts), width)
+    return table(columns, [part for part in parts if parts[part]], width)
 
 
 def _serving_verdict(serving: Serving) -> str:
     length = plural(serving.options.seq, "token")
-    token = f"A token's cache takes {size(serving.kv_bytes_per_token)}."
+    token = f"A request's cache takes {size(serving.request_bytes)}."
     needs = f"request of {length} needs an estimated {size(serving.needed_bytes)}"
     if serving.requests is None:
         return f"One {needs}. {token} No GPU was found, so a count of requests needs --gpus, such as --gpus 80GiB."
-    share = f"vLLM gets {size(serving.budget_bytes)} of the GPU's {size(serving.room_bytes)}"
+    part = "all" if serving.budget_bytes == serving.room_bytes else size(serving.budget_bytes)
+    share = f"vLLM gets {part} of the GPU's {size(serving.room_bytes)}"
     if not serving.requests:
         return f"Serving does not fit: one {needs}, and {share}. {token}"
     text = f"Serving {'is tight' if serving.verdict == 'tight' else 'fits'}: the cache holds "

@@ -13,14 +13,15 @@ class ServingOptions:
     """This counts a request's tokens, prompt and answer together."""
     tensor_parallel: int = 1
     kv_dtype: str | None = None
-    """This is `fp8`, or None for the model's own."""
-    gpu_utilization: float = 0.95
+    """This is `fp8`, `nvfp4` if a checkpoint says so, or None for the model's own."""
+    gpu_utilization: float = 1.0
     batch_tokens: int | None = None
     """This is vLLM's `max_num_batched_tokens`, or None for its default on the card."""
     batch_requests: int | None = None
     """This is vLLM's `max_num_seqs`, or None for its default on the card."""
     dtype: str | None = None
     """This is torch's name for the type that the user asked for. Without one, vLLM serves float32 in 16 bits."""
+    enforce_eager: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,8 +41,11 @@ class Serving:
     """These have every default filled in."""
     weights_bytes: int
     activations_bytes: int
+    graphs_bytes: int
     other_bytes: int
     """This is what libraries take outside PyTorch's allocator, NCCL among them."""
+    margin_bytes: int
+    """This is what vLLM's share loses to the CUDA context and to the margin that vLLM leaves free."""
     kv_bytes_per_token: int
     request_bytes: int
     """This is one request's cache, in whole blocks."""
@@ -55,11 +59,14 @@ class Serving:
     verdict: Fit | None = None
     changes: tuple[ServingChange, ...] = ()
     notes: tuple[str, ...] = ()
+    vllm_version: str = "0.36"
+    """This is the release whose rules the estimate follows."""
 
     @property
     def needed_bytes(self) -> int:
         """Return the memory that serving one request takes."""
-        return self.weights_bytes + self.activations_bytes + self.other_bytes + self.request_bytes
+        overhead_bytes = self.activations_bytes + self.graphs_bytes + self.other_bytes + self.margin_bytes
+        return self.weights_bytes + overhead_bytes + self.request_bytes
 
 
 @dataclass(frozen=True, slots=True)

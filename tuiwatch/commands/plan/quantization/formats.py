@@ -4,11 +4,13 @@ It imports no torch, so that mistakes are told at once.
 """
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from tuiwatch.commands.plan.config import BeyondPlan, ModelConfig
+from tuiwatch.commands.plan.quantization.modelopt_file import read_modelopt_file
 from tuiwatch.errors import UserError
 
 QUANTIZATION_KEY = "quantization_config"
@@ -66,6 +68,16 @@ Format = Blockwise | Tiled
 
 LLM_INT8 = Tiled("int8", 8, 1, None)
 MXFP4 = Tiled("mxfp4", 4, 1, 32, scale_bits=8)
+_NVFP4 = Tiled("nvfp4", 4, 1, 16, scale_bits=8)
+_MODELOPT_FORMATS = {
+    "NVFP4": _NVFP4,
+    "W4A16_NVFP4": _NVFP4,
+    "FP8": Tiled("fp8", 8, None, None),
+    "W8A16_FP8": Tiled("fp8", 8, None, None),
+    "FP8_PER_CHANNEL_PER_TOKEN": Tiled("fp8", 8, 1, None),
+    "FP8_PB_WO": Tiled("fp8", 8, 128, 128),
+    "MXFP8": Tiled("mxfp8", 8, 1, 32, scale_bits=8),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +98,8 @@ class Quantization:
     """These keys lead to the sub-config whose part of the model is quantised."""
     compute_dtype: str | None = None
     """Products are computed in this dtype, or if it is None in the weights' former one."""
+    kv_dtype: str | None = None
+    """This is the KV cache's type, `fp8` or `nvfp4`, if the checkpoint names one."""
 
 
 def bitsandbytes_quantization(method: str, double_quant: bool = True) -> Quantization:
@@ -152,10 +166,13 @@ class _Settings:
 
 def quantization_in(config: ModelConfig) -> Quantization | None:
     found = dict(_statements(config.values, ()))
+    file = None if found else read_modelopt_file(config)
+    if file:
+        found = {(): file.values}
     if not found:
         return None
     (within, values), *others = found.items()
-    where = f"{config.label}: {'.'.join((*within, QUANTIZATION_KEY))}"
+    where = file.label if file else f"{config.label}: {'.'.join((*within, QUANTIZATION_KEY))}"
     if others:
         raise BeyondPlan(f"{where} is one of several, but plan can size only one for a model.")
     if not isinstance(values, dict):
@@ -163,6 +180,8 @@ def quantization_in(config: ModelConfig) -> Quantization | None:
     settings = _Settings(values, where)
     # bitsandbytes' first configs name no method.
     method = settings.get("quant_method", "bitsandbytes" if {"load_in_4bit", "load_in_8bit"} & set(values) else None)
+    if str(method).lower().startswith("modelopt") or (method is None and {"quant_algo", "quantization"} & set(values)):
+        method, settings = "modelopt", settings.part("quantization") if "quantization" in values else settings
     if not isinstance(method, str):
         raise settings.wrong("quant_method", f"one of {', '.join(_READERS)}")
     if method.lower() not in _READERS:
@@ -265,7 +284,48 @@ def _compressed_tensors(settings: _Settings) -> Quantization:
         group_index=weights.get("actorder") in ("group", True),
     )
     quantization = _uniform("compressed-tensors", f"compressed-tensors {stored.name}, {_layout(stored)}", False, stored)
-    return replace(quantization, only=() if "Linear" in targets else targets)
+    return replace(quantization, only=() if "Linear" in targets else targets, kv_dtype=_kv_dtype(settings))
+
+
+def _modelopt(settings: _Settings) -> Quantization:
+    skipped = tuple(map(_as_built, settings.names("exclude_modules") + settings.names("ignore")))
+    by_name = {"": settings}
+    if str(settings.get("quant_algo")).upper() == "MIXED_PRECISION":
+        layers = settings.part("quantized_layers")
+        by_name = {_as_built(name): layers.part(name) for name in layers.values}
+    formats = {name: _modelopt_format(each) for name, each in by_name.items()}
+    experts = {stored for name, stored in formats.items() if name.endswith(".experts")}
+    linear = {stored for name, stored in formats.items() if not name.endswith(".experts")} or experts
+    if len(linear) != 1 or len(experts) > 1:
+        raise settings.unsupported("gives its layers several formats, or none (quantized_layers)")
+    description = " and ".join(sorted({stored.name.upper() for stored in formats.values()}))
+    return replace(
+        _uniform("modelopt", f"ModelOpt {description}", False, *linear),
+        experts=next(iter(experts or linear)),
+        skipped=(*dict.fromkeys(skipped), "vision_tower", "vision_model"),
+        only=tuple(filter(None, formats)),
+        # The first exports list no exceptions, and leave the head alone all the same.
+        includes_head=any(name.endswith("lm_head") for name in formats) or ("" in formats and bool(skipped)),
+        kv_dtype=_kv_dtype(settings),
+    )
+
+
+def _modelopt_format(settings: _Settings) -> Tiled:
+    if (algorithm := str(settings.get("quant_algo")).upper()) not in _MODELOPT_FORMATS:
+        raise settings.wrong("quant_algo", f"one that plan can size: {', '.join(_MODELOPT_FORMATS)}")
+    return _MODELOPT_FORMATS[algorithm]
+
+
+def _as_built(name: str) -> str:
+    """Turn a checkpoint's name for a layer into the built model's, which holds all of a layer's experts in one."""
+    return re.sub(r"(?<=\.experts)\.\d+\b.*", "", re.sub(r"^backbone\.", "model.", name))
+
+
+def _kv_dtype(settings: _Settings) -> str | None:
+    scheme = settings.get("kv_cache_scheme") or settings.get("kv_cache_quant_algo")
+    if isinstance(scheme, dict):
+        return {"8": "fp8", "4": "nvfp4"}.get(str(scheme.get("num_bits")))
+    return {"FP8": "fp8", "NVFP4": "nvfp4"}.get(str(scheme).upper())
 
 
 def _uniform(method: str, description: str, trainable_with_lora: bool, stored: Tiled) -> Quantization:
@@ -287,4 +347,5 @@ _READERS: dict[str, Callable[[_Settings], Quantization]] = {
     "fbgemm_fp8": _fbgemm_fp8,
     "mxfp4": _mxfp4,
     "compressed-tensors": _compressed_tensors,
+    "modelopt": _modelopt,
 }

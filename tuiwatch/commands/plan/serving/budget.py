@@ -1,15 +1,17 @@
-"""This module divides vLLM's share of a GPU: the KV cache gets what weights, activations and libraries leave."""
+"""This module divides vLLM's share of a GPU: the KV cache gets what weights, activations and the rest leave."""
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from tuiwatch.analysis.gpu_room import CONTEXT_BYTES, Fit
+from tuiwatch.analysis.gpu_room import CONTEXT_BYTES
+from tuiwatch.commands.plan.quantization.formats import chunks
 from tuiwatch.commands.plan.results import Serving, ServingOptions
+from tuiwatch.commands.plan.serving.cache import BLOCK_TOKENS, Blocks, lay_out
 from tuiwatch.commands.plan.serving.decoder import TextDecoder
-from tuiwatch.units import GIB, MIB
+from tuiwatch.units import GIB, MIB, size
 
 Split = Literal["whole", "even", "keys", "fused", "vocabulary"]
 
@@ -24,19 +26,29 @@ _MULTIPROCESSORS = 132
 _FLOAT_BYTES = 4
 _MOST_UNPACKED_TOKENS = 65536
 _UNPACKED_REQUESTS = 8
-
-_BLOCK_TOKENS = 16
-_NEARLY_EQUAL = 1.25
+_LOGPROBS_TOKENS = 1024
+# vLLM's plugin for bitsandbytes undoes double quantisation as it loads.
+_FOUR_BIT_BYTES = 0.5625
+_KV_BYTES = {"fp8": 1, "nvfp4": 0.5625}
+# vLLM schedules a batch while the one before it runs.
+_BATCHES_IN_FLIGHT = 2
 
 # vLLM logs these on H100s, for every model alike. The larger is mostly NCCL's buffers.
 _OTHER_ALONE_BYTES = GIB // 4
 _OTHER_PARALLEL_BYTES = int(2.1 * GIB)
-# vLLM's batch, in tokens and in requests, depends on the size of the card.
-_LARGE_CARD_BYTES = 70 * GIB
-_LARGE_BATCH = 8192, 1024
-_SMALL_BATCH = 2048, 256
-# An estimate that is off by this much would leave no room for a request.
-_DOUBT_SHARE = 0.02
+# The context and NCCL's start take this before vLLM counts anything: on one GPU, on two, and on more.
+_START_BYTES = CONTEXT_BYTES, 3 * GIB // 2, int(2.1 * GIB)
+# vLLM leaves the larger of these free, the second as a share of its activations.
+_LEAST_MARGIN_BYTES, _MARGIN_SHARE = GIB, 0.75
+# Each captured size takes this much, and more for each layer. Both are fitted to nine models' logs on H100s.
+_GRAPH_BYTES, _GRAPH_LAYER_BYTES = 10 * MIB, 300 * 1024
+# vLLM's batch, in tokens and in requests, depends on the card's least size.
+_BATCHES = {160 * GIB: (16384, 1024), 70 * GIB: (8192, 1024), 0: (2048, 256)}
+_USUAL_CARD_BYTES = 80 * GIB
+# In published logs, warm-up failed with 1.3 times the logits of the largest graph to spare, and passed from 2.0.
+_WARM_UP_LOGITS = 1.5
+# An estimate of all but the cache may be off by the larger of these.
+_LEAST_DOUBT_BYTES, _DOUBT_SHARE = GIB // 2, 0.01
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,8 +59,11 @@ class ServedWeights:
     element_bytes: int
 
 
-def read_weights(module: Any, decoder: TextDecoder, element_bytes: int, halved: bool) -> ServedWeights:
-    """Sum the weights by how vLLM splits them among GPUs. With `halved`, float32 is loaded in 16 bits."""
+def read_weights(module: Any, decoder: TextDecoder, element_bytes: int, halved: bool, four_bit: bool) -> ServedWeights:
+    """Sum the weights by how vLLM splits them among GPUs.
+
+    With `halved`, float32 is loaded in 16 bits. `four_bit` says that the model is in bitsandbytes' 4 bits.
+    """
     ends = module.get_input_embeddings(), module.get_output_embeddings()
     stored: Counter[Split] = Counter()
     quantizable: Counter[Split] = Counter()
@@ -66,12 +81,22 @@ def read_weights(module: Any, decoder: TextDecoder, element_bytes: int, halved: 
         linear = packed or hasattr(part, "in_features") or (in_layers and matrices > 0)
         by_token = part in ends or name.endswith("embed_tokens_per_layer")
         split: Split = "vocabulary" if by_token else _split(name, in_layers) if linear else "whole"
+        # vLLM quantises experts too, whether or not transformers did.
+        if four_bit and (packed or ("Expert" in type(part).__name__ and matrices)):
+            stored[split] += int(_FOUR_BIT_BYTES * _stands_for(part))
+            continue
         for each in tensors:
             narrowed = halved and not packed and each.is_floating_point() and each.element_size() == 4
             stored[split] += each.numel() * (2 if narrowed else each.element_size())
         if linear and split not in ("vocabulary", "whole"):
             quantizable[split] += matrices
     return ServedWeights(stored, {} if any_packed else quantizable, element_bytes)
+
+
+def _stands_for(part: Any) -> int:
+    """Count the parameters of a layer that may be packed in 4 bits."""
+    own = (each for name, each in part.named_parameters(recurse=False) if not name.endswith("_scales"))
+    return sum(each.numel() * (1 if each.is_floating_point() else 2) for each in own)
 
 
 def _split(name: str, in_layers: bool) -> Split:
@@ -82,9 +107,9 @@ def _split(name: str, in_layers: bool) -> Split:
     return "keys" if _KEYS.search(name) else "fused" if _FUSED.search(name) else "even"
 
 
-def quantized(weights: ServedWeights, bytes_per_parameter: float) -> ServedWeights:
-    saved = weights.element_bytes - bytes_per_parameter
-    stored = {key: size - int(saved * weights.quantizable.get(key, 0)) for key, size in weights.stored_bytes.items()}
+def in_four_bits(weights: ServedWeights) -> ServedWeights:
+    saved = weights.element_bytes - _FOUR_BIT_BYTES
+    stored = {key: each - int(saved * weights.quantizable.get(key, 0)) for key, each in weights.stored_bytes.items()}
     return ServedWeights(stored, {}, weights.element_bytes)
 
 
@@ -97,17 +122,18 @@ def _weights_bytes(weights: ServedWeights, decoder: TextDecoder, gpus: int) -> i
         "fused": (decoder.heads // gpus + 2 * kv_heads) / (decoder.heads + 2 * decoder.kv_heads),
         "vocabulary": decoder.padded_vocabulary / decoder.vocabulary / gpus,
     }
-    own_bytes = round(sum(size * shares[split] for split, size in weights.stored_bytes.items()))
+    own_bytes = round(sum(each * shares[split] for split, each in weights.stored_bytes.items()))
     return own_bytes + decoder.rotary_elements * weights.element_bytes
 
 
 def _activations_bytes(
     decoder: TextDecoder, gpus: int, seq: int, tokens: int, requests: int, element_bytes: int
 ) -> int:
-    """Return the peak of vLLM's profile run, which takes a full batch through the model and then the sampler."""
+    """Return the peak of vLLM's warm-up, which takes a full batch through the model and then the sampler."""
     forward_bytes = _forward_elements(decoder, gpus, seq, tokens) * element_bytes
     kept_bytes = _CUBLAS_WORKSPACE_BYTES + _expert_workspace_elements(decoder, gpus, tokens) * element_bytes
-    return kept_bytes + max(forward_bytes, _sampler_bytes(decoder, tokens, min(requests, tokens), element_bytes))
+    logprobs_bytes = min(tokens, _LOGPROBS_TOKENS) * decoder.vocabulary * element_bytes
+    return kept_bytes + max(forward_bytes, logprobs_bytes, _sampler_bytes(decoder, tokens, requests, element_bytes))
 
 
 def _forward_elements(decoder: TextDecoder, gpus: int, seq: int, tokens: int) -> int:
@@ -132,65 +158,92 @@ def _expert_workspace_elements(decoder: TextDecoder, gpus: int, tokens: int) -> 
 
 def _sampler_bytes(decoder: TextDecoder, tokens: int, requests: int, element_bytes: int) -> int:
     """Return the sampler's peak. Every GPU gathers all the logits, so tensor parallelism saves nothing here."""
-    # It holds the logits and, in float32, their copy, the probabilities and the noise that picks among them.
-    logits_bytes = requests * decoder.vocabulary * (element_bytes + 3 * _FLOAT_BYTES)
+    logits_bytes = _logits_bytes(decoder, requests, element_bytes)
     top_k_bytes = min(requests, _MULTIPROCESSORS) * decoder.vocabulary * _FLOAT_BYTES
     return logits_bytes + top_k_bytes + (tokens + requests) * decoder.hidden * element_bytes
 
 
-def _layer_bytes(decoder: TextDecoder, gpus: int, element_bytes: int) -> int:
-    """Return one token's cache in one layer. Every head reads the same latent, so each GPU keeps all of it."""
-    elements = decoder.latent_size or decoder.kv_heads_each(gpus) * (decoder.head_size + decoder.value_size)
-    return elements * element_bytes
+def _logits_bytes(decoder: TextDecoder, requests: int, element_bytes: int) -> int:
+    """Count the logits, and the three float32 tensors of their shape with which the sampler picks among them."""
+    return requests * decoder.vocabulary * (element_bytes + 3 * _FLOAT_BYTES)
 
 
-def padded_layers(decoder: TextDecoder) -> int:
-    """Count layers as vLLM does: different kinds share blocks in groups of one size, and a short one is padded."""
-    fewest, most = min(decoder.layer_kinds), max(decoder.layer_kinds)
-    group = most if most < _NEARLY_EQUAL * fewest else fewest
-    return sum(-(-count // group) * group for count in decoder.layer_kinds)
+def _largest_graph(decoder: TextDecoder, options: ServingOptions) -> int:
+    """Return the tokens of the largest batch that vLLM captures as a CUDA graph, or 0 if it captures none."""
+    if options.enforce_eager:
+        return 0
+    # vLLM itself makes this exception by name.
+    most = 1024 if decoder.model_type == "gpt_oss" else min(512, 2 * (options.batch_requests or 0))
+    return min(most, options.batch_tokens or 0)
+
+
+def _graphs_bytes(decoder: TextDecoder, largest: int) -> int:
+    sizes = sum(tokens <= largest for tokens in (1, 2, 4, *range(8, 256, 8), *range(256, largest + 1, 16)))
+    return sizes * (_GRAPH_BYTES + decoder.layers * _GRAPH_LAYER_BYTES)
+
+
+def cache_blocks(decoder: TextDecoder, options: ServingOptions, element_bytes: int) -> Blocks:
+    in_flight = _BATCHES_IN_FLIGHT * (options.batch_tokens or 0)
+    kv_bytes = _KV_BYTES[options.kv_dtype] if options.kv_dtype else element_bytes
+    return lay_out(decoder.caches, options.seq, in_flight, options.tensor_parallel, kv_bytes, element_bytes)
 
 
 def divide_memory(
     decoder: TextDecoder, weights: ServedWeights, asked: ServingOptions, room_bytes: int | None
 ) -> Serving:
-    tokens, requests = _SMALL_BATCH if room_bytes and room_bytes < _LARGE_CARD_BYTES else _LARGE_BATCH
-    tokens, requests = asked.batch_tokens or tokens, asked.batch_requests or requests
-    gpus, element_bytes = asked.tensor_parallel, weights.element_bytes
-    one_layer_bytes = _layer_bytes(decoder, gpus, 1 if asked.kv_dtype == "fp8" else element_bytes)
-    block_bytes = _BLOCK_TOKENS * padded_layers(decoder) * one_layer_bytes
-    request_blocks = -(-asked.seq // _BLOCK_TOKENS)
+    tokens, requests = next(batch for least, batch in _BATCHES.items() if (room_bytes or _USUAL_CARD_BYTES) >= least)
+    tokens = asked.batch_tokens or tokens
+    requests = min(asked.batch_requests or requests, tokens)
+    options = replace(asked, batch_tokens=tokens, batch_requests=requests)
+    gpus, element_bytes = options.tensor_parallel, weights.element_bytes
+    layout = cache_blocks(decoder, options, element_bytes)
+    activations_bytes = _activations_bytes(decoder, gpus, options.seq, tokens, requests, element_bytes)
+    margin_bytes = max(_LEAST_MARGIN_BYTES, int(_MARGIN_SHARE * activations_bytes))
+    budget_bytes = int(options.gpu_utilization * (room_bytes or 0))
+    outside_bytes = (room_bytes or 0) - budget_bytes
     needs = Serving(
-        options=replace(asked, batch_tokens=tokens, batch_requests=requests),
+        options=options,
         weights_bytes=_weights_bytes(weights, decoder, gpus),
-        activations_bytes=_activations_bytes(decoder, gpus, asked.seq, tokens, requests, element_bytes),
+        activations_bytes=activations_bytes,
+        graphs_bytes=_graphs_bytes(decoder, _largest_graph(decoder, options)),
         other_bytes=_OTHER_PARALLEL_BYTES if gpus > 1 else _OTHER_ALONE_BYTES,
-        kv_bytes_per_token=sum(decoder.layer_kinds) * one_layer_bytes,
-        request_bytes=request_blocks * block_bytes,
+        margin_bytes=max(0, _START_BYTES[min(gpus, 3) - 1] + margin_bytes - outside_bytes),
+        kv_bytes_per_token=layout.token_bytes,
+        request_bytes=layout.request_blocks * layout.block_bytes,
     )
     if room_bytes is None:
         return needs
-    budget_bytes = int(asked.gpu_utilization * room_bytes)
-    kv_bytes = max(0, budget_bytes - needs.weights_bytes - needs.activations_bytes - needs.other_bytes)
-    blocks = kv_bytes // block_bytes
-    return replace(
+    kv_bytes = max(0, budget_bytes - needs.needed_bytes + needs.request_bytes)
+    blocks = kv_bytes // layout.block_bytes
+    found = replace(
         needs,
         room_bytes=room_bytes,
         budget_bytes=budget_bytes,
         kv_bytes=kv_bytes,
-        tokens=blocks * _BLOCK_TOKENS,
-        requests=blocks // request_blocks,
-        verdict=_verdict(needs.needed_bytes, budget_bytes, room_bytes),
+        tokens=blocks * chunks(options.seq, BLOCK_TOKENS) * BLOCK_TOKENS // layout.request_blocks,
+        requests=blocks // layout.request_blocks,
     )
+    if not found.requests:
+        return replace(found, verdict="does not fit")
+    risks = tuple(_risks(decoder, found, blocks, outside_bytes, element_bytes))
+    return replace(found, verdict="tight" if risks else "fits", notes=risks)
 
 
-def crowds_the_context(budget_bytes: int, room_bytes: int) -> bool:
-    """Tell whether too little is left for the CUDA context, without which vLLM's share is not free and it stops."""
-    return room_bytes - budget_bytes < CONTEXT_BYTES
-
-
-def _verdict(needed_bytes: int, budget_bytes: int, room_bytes: int) -> Fit:
-    if needed_bytes > budget_bytes:
-        return "does not fit"
-    doubtful = needed_bytes * (1 + _DOUBT_SHARE) > budget_bytes
-    return "tight" if doubtful or crowds_the_context(budget_bytes, room_bytes) else "fits"
+def _risks(decoder: TextDecoder, found: Serving, blocks: int, outside_bytes: int, element_bytes: int) -> Iterator[str]:
+    """Yield each reason why vLLM may not start, although a request fits."""
+    requests = found.options.batch_requests or 0
+    graph_requests = min(_largest_graph(decoder, found.options), requests)
+    doubt_bytes = max(_LEAST_DOUBT_BYTES, _DOUBT_SHARE * (found.needed_bytes - found.request_bytes))
+    if (spare_bytes := (found.kv_bytes or 0) - found.request_bytes) < doubt_bytes:
+        yield f"One request leaves only {size(spare_bytes)} to spare, which is within this estimate's error."
+    if decoder.state_layers and graph_requests and blocks < requests:
+        yield (
+            f"vLLM refuses to start a hybrid with fewer blocks ({blocks:,} here) than requests in a batch. "
+            f"Give it a max_num_seqs of {1 << blocks.bit_length() - 1} (--batch-requests)."
+        )
+    warm_up_bytes = CONTEXT_BYTES + _WARM_UP_LOGITS * _logits_bytes(decoder, graph_requests, element_bytes)
+    if found.options.gpu_utilization < 1 and outside_bytes < warm_up_bytes:
+        yield (
+            f"Warm-up may need {size(warm_up_bytes)} outside the share, which leaves {size(outside_bytes)}. It then "
+            "fails if vLLM has to size its cache first, as older versions do. Lower --gpu-utilization, or leave it out."
+        )

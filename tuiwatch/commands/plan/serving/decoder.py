@@ -1,17 +1,27 @@
-"""This module reads a text decoder's dimensions, and refuses the models whose KV cache they do not describe."""
+"""This module reads a text decoder's dimensions and each layer's cache, and refuses a cache that it cannot size."""
 
 import re
 from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from tuiwatch.commands.plan.config import require
+from tuiwatch.commands.plan.serving.cache import BLOCK_TOKENS, KeysAndValues, LayerCache, State
 from tuiwatch.errors import UserError
 
 _ATTENTION = re.compile(r"Attention|Attn|MLA")
 _TOWER = re.compile(r"vision|visual|image|audio")
-_CACHED_KINDS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
-_HEAD_KEYS = {"head_dim", "num_attention_heads", "num_key_value_heads"}
+_WINDOW_KEYS = {
+    "sliding_attention": "sliding_window",
+    "attention": "sliding_window",
+    "chunked_attention": "attention_chunk_size",
+}
+_STATE_KINDS = {"linear_attention", "mamba", "conv"}
+_UNCACHED_KINDS = {"mlp", "moe"}
+_KNOWN_KINDS = {"full_attention", "hybrid", *_WINDOW_KEYS, *_STATE_KINDS, *_UNCACHED_KINDS}
+_DELTA_BLOCK_TOKENS = 64
+_LATENT_BLOCK_TOKENS = 128
 _VOCABULARY_MULTIPLE = 64
 
 
@@ -19,8 +29,9 @@ _VOCABULARY_MULTIPLE = 64
 class TextDecoder:
     layers_name: str
     """This is the path of its list of layers."""
-    layer_kinds: tuple[int, ...]
-    """This counts the layers that keep a cache, for each kind of attention."""
+    layers: int
+    caches: Mapping[LayerCache, int]
+    """This counts the layers that keep each kind of cache."""
     hidden: int
     heads: int
     kv_heads: int
@@ -34,8 +45,17 @@ class TextDecoder:
     vocabulary: int
     rotary_elements: int
     """This is the size of vLLM's table of sines and cosines."""
-    window: int | None
     has_tower: bool
+    model_type: str
+
+    @property
+    def window(self) -> int | None:
+        windows = (cache.window for cache in self.caches if isinstance(cache, KeysAndValues) and cache.window)
+        return min(windows, default=None)
+
+    @property
+    def state_layers(self) -> int:
+        return sum(layers for cache, layers in self.caches.items() if isinstance(cache, State))
 
     @property
     def padded_vocabulary(self) -> int:
@@ -64,40 +84,43 @@ def read_decoder(module: Any) -> TextDecoder:
     if not (hasattr(module, "can_generate") and module.can_generate()):
         _refuse(module, "it generates no text, so it keeps no KV cache")
     config = whole.get_text_config()
-    if varying := set(getattr(config, "per_layer_attributes", None) or ()) & _HEAD_KEYS:
-        _refuse(module, f"its {min(varying)} differs from layer to layer, and vLLM's cache for that is not sized")
+    # A config whose heads differ by layer gives them only for a layer.
+    if getattr(config, "per_layer_attributes", None):
+        config = config.per_layer_config[0]
     name, layers = _layers(module, config)
     _check_attention(module, config, layers)
     hidden, heads, vocabulary = (_number(config, key) for key in ("hidden_size", "num_attention_heads", "vocab_size"))
     if not (hidden and heads and vocabulary):
         _refuse(module, "its config gives no attention heads, hidden size or vocabulary that hold for every layer")
-    cached = len(layers) - _number(config, "num_kv_shared_layers")
-    kinds = Counter((getattr(config, "layer_types", None) or ["attention"] * cached)[:cached])
     rank, rotary_size = _number(config, "kv_lora_rank"), _number(config, "qk_rope_head_dim")
     head_size = _number(config, "qk_nope_head_dim" if rank else "head_dim", "kv_channels") or hidden // heads
-    experts_per_token = _number(config, "num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts")
+    experts_per_token = _number(
+        config, "num_experts_per_tok", "num_experts_per_token", "moe_topk", "moe_k", "top_k_experts"
+    )
     intermediate = _number(config, "intermediate_size", "ffn_hidden_size", "ffn_dim", "n_inner") or 4 * hidden
-    rotary = getattr(config, "rope_parameters", None) and not getattr(config, "alibi", False)
-    windowed = set(kinds) - {"full_attention"}
-    decoder = TextDecoder(
+    kv_heads, value_size = _kv_heads(config) or heads, _number(config, "v_head_dim") or head_size
+    stated = (1, rank + rotary_size, 0) if rank else (kv_heads, head_size, value_size)
+    caches = Counter(_caches(module, config, layers, stated))
+    if not any(isinstance(cache, KeysAndValues) for cache in caches):
+        _refuse(module, "none of its layers keeps a KV cache of its own")
+    return TextDecoder(
         layers_name=name,
-        layer_kinds=tuple(kinds.values()),
+        layers=len(layers),
+        caches=caches,
         hidden=hidden,
         heads=heads,
-        kv_heads=_kv_heads(config) or heads,
+        kv_heads=kv_heads,
         head_size=head_size,
-        value_size=_number(config, "v_head_dim") or head_size,
+        value_size=value_size,
         latent_size=rank + rotary_size if rank else 0,
         intermediate=intermediate,
         expert_intermediate=(_number(config, "moe_intermediate_size") or intermediate) if experts_per_token else 0,
         experts_per_token=experts_per_token,
         vocabulary=vocabulary,
-        rotary_elements=_number(config, "max_position_embeddings") * (rotary_size or head_size) if rotary else 0,
-        window=(_number(config, "sliding_window", "attention_chunk_size") or None) if windowed else None,
-        has_tower=config is not whole,
+        rotary_elements=_rotary_positions(config) * (rotary_size or head_size),
+        has_tower=whole.get_text_config() is not whole,
+        model_type=config.model_type,
     )
-    _check_keys(module, decoder, layers[:cached])
-    return decoder
 
 
 def _refuse(module: Any, why: str) -> NoReturn:
@@ -117,6 +140,14 @@ def _kv_heads(config: Any) -> int:
     return nested or _number(config, "num_key_value_heads", "num_kv_heads", "n_head_kv", "multi_query_group_num")
 
 
+def _rotary_positions(config: Any) -> int:
+    """Count the rows of vLLM's rotary tables. Each kind of layer may have its own, which linear scaling lengthens."""
+    stated = None if getattr(config, "alibi", False) else getattr(config, "rope_parameters", None)
+    tables = ([each for each in stated.values() if isinstance(each, dict)] or [stated]) if stated else []
+    lengths = sum(each["factor"] if each.get("rope_type") == "linear" else 1 for each in tables)
+    return int(lengths * _number(config, "max_position_embeddings"))
+
+
 def _layers(module: Any, config: Any) -> tuple[str, list[Any]]:
     kind, count = require("torch").nn.ModuleList, _number(config, "num_hidden_layers", "num_layers")
     for name, part in module.named_modules():
@@ -129,19 +160,21 @@ def _has_parts(layer: Any) -> bool:
     return any(True for _ in layer.children())
 
 
+def _recurrent(layer: Any) -> list[Any]:
+    """Return the parts that keep a state. Each starts with a short convolution over the tokens."""
+    convolution = require("torch").nn.Conv1d
+    return [part for part in layer.modules() if any(isinstance(child, convolution) for child in part.children())]
+
+
 def _attentions(layer: Any) -> list[Any]:
-    return [part for part in layer.modules() if _ATTENTION.search(type(part).__name__)]
+    return [part for part in layer.modules() if _ATTENTION.search(type(part).__name__) and not _recurrent(part)]
 
 
 def _check_attention(module: Any, config: Any, layers: list[Any]) -> None:
     found = [_attentions(layer) for layer in layers]
     if not any(found):
-        _refuse(module, "it has no attention, so it keeps a state for each request and no KV cache")
-    convolution = require("torch").nn.Conv1d
-    recurrent = any(isinstance(part, convolution) for layer in layers for part in layer.modules())
-    if recurrent or not all(found):
-        _refuse(module, "it is a hybrid, and the state that its other layers keep in place of a KV cache is not sized")
-    if unknown := set(getattr(config, "layer_types", None) or ()) - _CACHED_KINDS:
+        _refuse(module, "it has no attention of a known kind, so it keeps no KV cache that can be sized")
+    if unknown := set(getattr(config, "layer_types", None) or ()) - _KNOWN_KINDS:
         _refuse(module, f"the cache of its {min(unknown)} layers is not sized")
     if getattr(config, "cross_attention_layers", None) or getattr(config, "add_cross_attention", False):
         _refuse(module, "its cross-attention also caches an encoder's output")
@@ -153,10 +186,51 @@ def _check_attention(module: Any, config: Any, layers: list[Any]) -> None:
         _refuse(module, "it is an encoder, so it keeps no KV cache")
 
 
-def _check_keys(module: Any, decoder: TextDecoder, layers: list[Any]) -> None:
-    """Refuse a model whose layers disagree with its config, as when it sizes heads by keys that are not read here."""
-    for layer in layers:
-        keys = [part for name, part in layer.named_modules() if name.endswith(".k_proj")]
-        widths = [part.out_features for part in keys if hasattr(part, "out_features")]
-        if widths and widths != [decoder.kv_heads * decoder.head_size]:
-            _refuse(module, "its layers' keys are not all of the size that its config's heads give")
+def _caches(module: Any, config: Any, layers: list[Any], stated: tuple[int, int, int]) -> Iterator[LayerCache]:
+    """Yield each layer's caches. `stated` has the config's KV heads, and the sizes of a key and of a value."""
+    kinds = getattr(config, "layer_types", None) or ["attention"] * len(layers)
+    # The last layers of some models read the cache of earlier ones.
+    own = len(layers) - _number(config, "num_kv_shared_layers")
+    for layer, kind in zip(layers[:own], kinds, strict=False):
+        recurrent, attentions = _recurrent(layer), _attentions(layer)
+        yield from (_state(module, config, part) for part in recurrent)
+        if attentions and kind not in _STATE_KINDS:
+            window = _number(config, _WINDOW_KEYS[kind]) if kind in _WINDOW_KEYS else None
+            heads, key_size, value_size = _heads(module, attentions, stated)
+            yield KeysAndValues(heads, key_size + value_size, window or None)
+        elif not recurrent and kind not in _UNCACHED_KINDS:
+            _refuse(module, "some of its layers keep a state of an unknown kind in place of a KV cache")
+
+
+def _heads(module: Any, attentions: list[Any], stated: tuple[int, int, int]) -> tuple[int, int, int]:
+    """Read a layer's KV heads, key size and value size from its projections, if it has separate ones."""
+    found = [part for part in attentions if hasattr(getattr(part, "k_proj", None), "out_features")]
+    if not found:
+        return stated
+    attention = found[0]
+    key_size = _number(attention, "head_dim") or stated[1]
+    heads, rest = divmod(attention.k_proj.out_features, key_size)
+    if rest or len(found) > 1:
+        _refuse(module, "its layers' keys are not one set of whole heads")
+    # A layer that makes its values from its keys still caches both.
+    values = getattr(getattr(attention, "v_proj", None), "out_features", heads * key_size)
+    return heads, key_size, values // heads
+
+
+def _state(module: Any, config: Any, part: Any) -> State:
+    """Size the state of a gated delta net, of Kimi's variant of it, of Mamba, or of a convolution alone."""
+    convolutions = [child for child in part.children() if isinstance(child, require("torch").nn.Conv1d)]
+    inputs = sum(each.in_channels * (each.kernel_size[0] - 1) for each in convolutions)
+    in_float32 = "float32" in (getattr(config, key, None) for key in ("mamba_ssm_dtype", "mamba_ssm_cache_dtype"))
+    multiple = BLOCK_TOKENS
+    if hasattr(part, "head_v_dim"):
+        matrix, multiple = part.num_v_heads * part.head_k_dim * part.head_v_dim, _DELTA_BLOCK_TOKENS
+    elif hasattr(part, "forget_gate"):
+        matrix, multiple, in_float32 = part.num_heads * part.head_dim**2, _LATENT_BLOCK_TOKENS, True
+    elif hasattr(part, "ssm_state_size"):
+        matrix = part.intermediate_size * part.ssm_state_size
+    elif type(part).__name__.endswith("ShortConv"):
+        matrix = 0
+    else:
+        _refuse(module, f"the state that its {type(part).__name__} layers keep is not sized")
+    return State(inputs, matrix, multiple) if in_float32 else State(inputs + matrix, 0, multiple)

@@ -6,16 +6,18 @@ from dataclasses import dataclass, replace
 from tuiwatch.commands.plan.building import BuiltModel
 from tuiwatch.commands.plan.config import as_user_error
 from tuiwatch.commands.plan.gpus import GpuRoom
-from tuiwatch.commands.plan.quantization.formats import NF4_PARAMETER_BYTES
+from tuiwatch.commands.plan.quantization.formats import LLM_INT8, Blockwise
 from tuiwatch.commands.plan.results import Serving, ServingChange, ServingOptions
 from tuiwatch.commands.plan.serving import budget
 from tuiwatch.commands.plan.serving.decoder import TextDecoder, read_decoder
 from tuiwatch.errors import UserError
-from tuiwatch.units import GIB
+from tuiwatch.units import GIB, plural
 
 _SHORTEST_SEQ = 512
 _MOST_GPUS = 64
-_PARAMETER_BYTES = {"int8": 1.0, "nf4": NF4_PARAMETER_BYTES}
+_SMALL_BATCH_TOKENS, _SMALL_BATCH_REQUESTS = 1024, 32
+_FOUR_BIT_NOTE = "vLLM needs vllm-bnb-plugin for nf4. It quantises experts too, and undoes double quantisation."
+_EIGHT_BIT_NOTE = "vLLM needs vllm-bnb-plugin for int8, and a checkpoint that was saved in int8."
 
 
 def _smallest_used(sizes: Sequence[int], gpus: int) -> int | None:
@@ -51,14 +53,21 @@ def _changes_that_fit(
 
     now = _Setup(weights, options)
     packed = list(_quantized(now))
-    tried = [first(_shorter(now)), first(_fp8(now)), first(_more_gpus(now, decoder, sizes)), first(packed)]
-    if packed and not any((tried[0], tried[1], tried[3])):
+    alone = [first(each) for each in (_smaller_batch(now), _shorter(now), _fp8(now), packed)]
+    tried = [*alone[:-1], first(_more_gpus(now, decoder, sizes)), alone[-1]]
+    if packed and not any(alone):
         # Nothing alone does without more GPUs, so the smallest weights are tried with the rest.
-        smallest = packed[-1]
-        tried.append(first([*_fp8(smallest), *_shorter(smallest), *_more_gpus(smallest, decoder, sizes)]))
+        tried.append(first([*_fp8(packed[0]), *_shorter(packed[0]), *_more_gpus(packed[0], decoder, sizes)]))
     if not any(tried):
         tried.append(first(each for more in _more_gpus(now, decoder, sizes) for each in _shorter(more)))
     return tuple(change for change in tried if change)
+
+
+def _smaller_batch(setup: _Setup) -> Iterator[_Setup]:
+    tokens = min(setup.options.batch_tokens or _SMALL_BATCH_TOKENS, _SMALL_BATCH_TOKENS)
+    requests = min(setup.options.batch_requests or tokens, tokens, _SMALL_BATCH_REQUESTS)
+    options = replace(setup.options, batch_tokens=tokens, batch_requests=requests)
+    yield setup.changed(f"--batch-tokens {tokens} --batch-requests {requests}", options)
 
 
 def _shorter(setup: _Setup) -> Iterator[_Setup]:
@@ -69,7 +78,7 @@ def _shorter(setup: _Setup) -> Iterator[_Setup]:
 
 
 def _fp8(setup: _Setup) -> Iterator[_Setup]:
-    if setup.options.kv_dtype != "fp8":
+    if setup.options.kv_dtype is None:
         yield setup.changed("--kv-dtype fp8", replace(setup.options, kv_dtype="fp8"))
 
 
@@ -81,28 +90,34 @@ def _more_gpus(setup: _Setup, decoder: TextDecoder, sizes: Sequence[int]) -> Ite
 
 
 def _quantized(setup: _Setup) -> Iterator[_Setup]:
-    for name, parameter_bytes in _PARAMETER_BYTES.items() if setup.weights.quantizable else ():
-        yield setup.changed(f"--quantize {name}", setup.options, budget.quantized(setup.weights, parameter_bytes))
+    if setup.weights.quantizable:
+        yield setup.changed("--quantize nf4", setup.options, budget.in_four_bits(setup.weights))
 
 
 def estimate_serving(built: BuiltModel, options: ServingOptions, rooms: Sequence[GpuRoom]) -> Serving:
     # A size of 0 leaves a GPU out, unless all are full.
     sizes = [room.free_bytes for room in rooms if room.free_bytes] or [0] * bool(rooms)
     _check_options(options, sizes)
+    stored = built.quantization
+    options = replace(options, kv_dtype=options.kv_dtype or (stored.kv_dtype if stored else None))
+    four_bit = stored is not None and isinstance(stored.linear, Blockwise)
+    eight_bit = stored is not None and stored.linear is LLM_INT8
     with as_user_error(f"--serve cannot estimate {type(built.module).__name__}", UserError):
         decoder = read_decoder(built.module)
         stored_bytes = built.module.get_input_embeddings().weight.element_size()
         halved = stored_bytes == 4 and options.dtype is None
-        weights = budget.read_weights(built.module, decoder, 2 if halved else stored_bytes, halved)
+        weights = budget.read_weights(built.module, decoder, 2 if halved else stored_bytes, halved, four_bit)
     if stored_bytes > 4:
         raise UserError("vLLM serves no model in fp64. Give --dtype bf16, fp16 or fp32.")
+    if eight_bit and (decoder.experts_per_token or options.tensor_parallel > 1):
+        raise UserError("vLLM serves bitsandbytes' int8 only on one GPU, and not with experts. Try --quantize nf4.")
     _check_model(options, decoder, built.positions)
     serving = budget.divide_memory(decoder, weights, options, _smallest_used(sizes, options.tensor_parallel))
-    return replace(
-        serving,
-        changes=_changes_that_fit(decoder, weights, options, sizes) if serving.requests == 0 else (),
-        notes=tuple(_notes(serving, decoder, halved)),
-    )
+    changes = _changes_that_fit(decoder, weights, options, sizes) if serving.requests == 0 else ()
+    notes = [*serving.notes, *_notes(serving, decoder, weights.element_bytes, halved)]
+    if four_bit or eight_bit or any("--quantize" in change.flags for change in changes):
+        notes.append(_EIGHT_BIT_NOTE if eight_bit else _FOUR_BIT_NOTE)
+    return replace(serving, changes=changes, notes=tuple(notes))
 
 
 def _check_options(options: ServingOptions, sizes: Sequence[int]) -> None:
@@ -128,22 +143,22 @@ def _check_model(options: ServingOptions, decoder: TextDecoder, positions: int |
         )
 
 
-def _notes(serving: Serving, decoder: TextDecoder, halved: bool) -> Iterator[str]:
-    gpus, layers = serving.options.tensor_parallel, sum(decoder.layer_kinds)
+def _notes(serving: Serving, decoder: TextDecoder, element_bytes: int, halved: bool) -> Iterator[str]:
+    gpus, layers = serving.options.tensor_parallel, sum(decoder.caches.values())
     if halved:
         yield "vLLM serves a float32 model in 16 bits, so it is sized that way. --dtype fp32 keeps it as it is."
     if decoder.window and decoder.window < serving.options.seq:
         yield (
-            f"No credit is taken for the sliding window of {decoder.window:,} tokens, as vLLM 0.19 takes none in its "
-            "count of tokens. More requests may fit while it runs."
+            f"A layer with a window keeps at most its {decoder.window:,} tokens and two batches, so a lower "
+            "--batch-tokens can leave room for more requests."
         )
-    if (padded := budget.padded_layers(decoder)) > layers:
-        yield f"vLLM groups layers by their kind of attention, which pads the cache from {layers} layers to {padded}."
+    if decoder.state_layers:
+        yield f"Each request's cache includes a state of fixed size in {plural(decoder.state_layers, 'layer')}."
+    if (padded := budget.cache_blocks(decoder, serving.options, element_bytes).padded_layers) > layers:
+        yield f"vLLM groups layers by their kind, which pads the cache from {layers} layers to {padded}."
     if gpus > 1 and decoder.latent_size:
         yield "Latent attention keeps its whole cache on every GPU."
     elif gpus > decoder.kv_heads:
         yield f"There are more GPUs than KV heads ({decoder.kv_heads}), so each head's cache is on several."
     if decoder.has_tower:
         yield "The weights include the image or audio encoder. Its activations are left out."
-    if serving.requests and budget.crowds_the_context(serving.budget_bytes or 0, serving.room_bytes or 0):
-        yield "vLLM's share leaves little for the CUDA context, so it may not start. Lower --gpu-utilization."
