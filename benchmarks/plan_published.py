@@ -148,17 +148,8 @@ def h100_errors():
         yield error, ""
 
 
-def serving_errors():
-    table("Served", "Weights, GiB", "Activations, GiB", "KV cache, GiB", "Tokens")
-    for name, published, estimated in published_serving.rows():
-        errors = [ours / real - 1 for real, ours in zip(published, estimated, strict=True)]
-        cells = (f"{real:,} ({round(off, 3) + 0:+.1%})" for real, off in zip(published, errors, strict=True))
-        print(f"| {name} | {' | '.join(cells)} |")
-        yield max(errors, key=abs), ""
-
-
 def main():
-    rows = [*a100_errors(A100_RUNS), *a100_errors(FURTHER_RUNS), *h100_errors(), *serving_errors()]
+    rows = [*a100_errors(A100_RUNS), *a100_errors(FURTHER_RUNS), *h100_errors(), *published_serving.errors()]
     errors = [abs(error) for error, _ in rows]
     median, worst = statistics.median(errors), max(errors)
     print(f"\nOver {len(errors)} rows, the median error is {median:.1%} and the largest {worst:.1%}.")

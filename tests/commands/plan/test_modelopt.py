@@ -37,8 +37,9 @@ def test_all_but_the_excluded_layers_are_packed(run, stated, saved):
 def test_mixed_precision_packs_only_the_layers_that_it_lists(run):
     layers = {f"model.layers.0.block_sparse_moe.experts.{index}.w1": {"quant_algo": "NVFP4"} for index in range(4)}
     layers["model.layers.1.self_attn.q_proj"] = {"quant_algo": "FP8"}
+    layers["model.layers.1.self_attn.o_proj"] = {"quant_algo": "W4A16_NVFP4"}
     stated = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
-    assert saved_bytes(run, MIXTRAL, stated) == 4 * MLP * NVFP4 + 128 * 128 * FP8
+    assert saved_bytes(run, MIXTRAL, stated) == 4 * MLP * NVFP4 + 128 * 128 * (FP8 + NVFP4)
 
 
 def test_a_file_beside_the_config_may_state_it_all(run):

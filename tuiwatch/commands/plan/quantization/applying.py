@@ -146,14 +146,18 @@ def quantize(torch: Any, module: Any, quantization: Quantization, copies: Mappin
     if not found:
         what = "plain Linear layers besides its head" if quantization.linear else "experts"
         raise UserError(f"{quantization.method} has nothing to quantise: {kind} has no {what}, or all are skipped.")
+    own = {}
+    for stored, patterns in quantization.by_layer:
+        matches = _matcher(patterns)
+        own |= {id(part): stored for name, part in module.named_modules() if matches(name)}
     left_bytes = 0
     for part, names in found:
         if names and quantization.experts:
-            pack_experts(part, names, quantization.experts, quantization.compute_dtype)
+            pack_experts(part, names, own.get(id(part), quantization.experts), quantization.compute_dtype)
         elif names:
             left_bytes += _own_bytes(part) * copies.get(id(part), 1)
         elif quantization.linear:
-            pack_linear(part, quantization.linear, quantization.compute_dtype)
+            pack_linear(part, own.get(id(part), quantization.linear), quantization.compute_dtype)
     return (_EXPERTS_NOTE.format(size=size(left_bytes)),) if left_bytes else ()
 
 

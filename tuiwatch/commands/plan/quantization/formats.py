@@ -101,6 +101,8 @@ class Quantization:
     """Products are computed in this dtype, or if it is None in the weights' former one."""
     kv_dtype: str | None = None
     """This is the KV cache's type, `fp8` or `nvfp4`, if the checkpoint names one."""
+    by_layer: tuple[tuple[Format, tuple[str, ...]], ...] = ()
+    """Each of these is a format, with the names of the layers that have it in place of the usual one."""
 
 
 def bitsandbytes_quantization(method: str, double_quant: bool = True) -> Quantization:
@@ -298,14 +300,13 @@ def _modelopt(settings: _Settings) -> Quantization:
         layers = settings.part("quantized_layers")
         by_name = {_as_built(name): layers.part(name) for name in layers.values}
     formats = {name: _modelopt_format(each) for name, each in by_name.items()}
-    experts = {stored for name, stored in formats.items() if name.endswith(".experts")}
-    linear = {stored for name, stored in formats.items() if not name.endswith(".experts")} or experts
-    if len(linear) != 1 or len(experts) > 1:
-        raise settings.unsupported("gives its layers several formats, or none (quantized_layers)")
+    if not formats:
+        raise settings.wrong("quantized_layers", "an object that names some layers")
+    usual, *others = dict.fromkeys(formats.values())
     description = " and ".join(sorted({stored.name.upper() for stored in formats.values()}))
     return replace(
-        _uniform("modelopt", f"ModelOpt {description}", False, *linear),
-        experts=next(iter(experts or linear)),
+        _uniform("modelopt", f"ModelOpt {description}", False, usual),
+        by_layer=tuple((other, tuple(name for name in formats if formats[name] == other)) for other in others),
         skipped=(*dict.fromkeys(skipped), "vision_tower", "vision_model"),
         only=tuple(filter(None, formats)),
         # The first exports list no exceptions, and leave the head alone all the same.
