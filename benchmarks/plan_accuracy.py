@@ -26,8 +26,9 @@ from transformers import masking_utils
 from tuiwatch.commands.plan.building import build
 from tuiwatch.commands.plan.internals import blocks, one_rank_of, replace_tensors, unpacked_sequences
 from tuiwatch.commands.plan.results import Recipe
-from tuiwatch.commands.plan.training.estimate import Estimator
-from tuiwatch.commands.plan.training.step import loss_of, make_batch
+from tuiwatch.commands.plan.training.batch import make_batch
+from tuiwatch.commands.plan.training.peaks import Estimator
+from tuiwatch.commands.plan.training.step import loss_of
 from tuiwatch.commands.plan.training.wrapping import checkpoint_blocks
 
 MIB = 1 << 20

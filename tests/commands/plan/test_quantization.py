@@ -10,7 +10,7 @@ from tuiwatch.commands.plan.internals import replace_tensors
 from tuiwatch.commands.plan.quantization.applying import quantize
 from tuiwatch.commands.plan.quantization.formats import bitsandbytes_quantization
 from tuiwatch.commands.plan.quantization.layers import adapting_packed_layers
-from tuiwatch.commands.plan.training.step import as_on_cuda
+from tuiwatch.commands.plan.training.cuda_kernels import as_on_cuda
 from tuiwatch.errors import UserError
 from tuiwatch.hook.models.layers import map_alone
 

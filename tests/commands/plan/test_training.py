@@ -10,7 +10,8 @@ from tuiwatch.analysis.gpu_room import allowance
 from tuiwatch.commands.plan.building import build
 from tuiwatch.commands.plan.results import Recipe
 from tuiwatch.commands.plan.training import repeats
-from tuiwatch.commands.plan.training.estimate import Estimator, largest_within
+from tuiwatch.commands.plan.training.estimate import largest_within
+from tuiwatch.commands.plan.training.peaks import Estimator
 
 MISTRAL = {"model_type": "mistral", "dtype": "bfloat16"}
 LLAMA = {"model_type": "llama", "dtype": "bfloat16", "num_hidden_layers": 6, "hidden_size": 1024}

@@ -17,7 +17,9 @@ from tuiwatch.commands.plan.environment import plan_in_environment
 from tuiwatch.commands.plan.gpus import GpuRoom, device_map, undivided_device_map
 from tuiwatch.commands.plan.results import Plan, Recipe, ServingOptions, Training
 from tuiwatch.commands.plan.serving.estimate import estimate_serving
-from tuiwatch.commands.plan.training.estimate import Estimator, freeze_untrained, plan_training, untrained_notes
+from tuiwatch.commands.plan.training.assumptions import freeze_untrained, untrained_notes
+from tuiwatch.commands.plan.training.estimate import plan_training
+from tuiwatch.commands.plan.training.peaks import Estimator
 from tuiwatch.commands.plan.training.wrapping import check_targets
 from tuiwatch.errors import UserError
 from tuiwatch.hook.models.layers import map_alone

@@ -1,16 +1,11 @@
-"""This module runs one forward and backward on fake tensors, which have shapes and no memory.
-
-It makes a batch that suits the model, and has operators on CPU tensors keep what they would keep on CUDA.
-"""
+"""This module runs one forward and backward on fake tensors, which have shapes and no memory."""
 
 import copy
-import inspect
-import sys
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from tuiwatch.commands.plan import internals
 from tuiwatch.commands.plan.building import BuiltModel
@@ -19,27 +14,14 @@ from tuiwatch.commands.plan.quantization.applying import quantize
 from tuiwatch.commands.plan.quantization.formats import bitsandbytes_quantization
 from tuiwatch.commands.plan.results import Recipe
 from tuiwatch.commands.plan.training import repeats, wrapping
+from tuiwatch.commands.plan.training.batch import FakeBatch, for_chunked_loss, make_batch
+from tuiwatch.commands.plan.training.cuda_kernels import as_on_cuda
 from tuiwatch.commands.plan.training.optimizers import Weight
 from tuiwatch.commands.plan.training.trace import PeakMoment, StepTrace, peak_moments
 from tuiwatch.errors import UserError
 
 _LONGEST_LOOP = 256
 _ENOUGH_TO_TELL = 16
-
-# CUDA's autocast differs from the CPU's for these operators.
-_IN_FLOAT32 = (
-    "acos asin cosh sinh tan erfinv exp expm1 log log10 log1p log2 reciprocal rsqrt softplus logsumexp"
-    " pow.Tensor_Scalar pow.Tensor_Tensor layer_norm group_norm rms_norm cosine_similarity"
-    " upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d"
-    " upsample_trilinear3d upsample_bicubic2d"
-)
-_RESULT_IN_FLOAT32 = "softmax.int log_softmax.int sum sum.dim_IntList cumsum cumprod linalg_vector_norm"
-_AS_GIVEN = (
-    "cross_entropy_loss avg_pool3d max_pool3d adaptive_avg_pool3d adaptive_max_pool3d"
-    " reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d replication_pad3d"
-)
-_FLASH_LARGEST_HEAD = 256
-_ALIGNMENT = 8
 
 
 class _TokenLoops:
@@ -59,158 +41,6 @@ class _TokenLoops:
                     f"{self._name} takes one token at a time here, so it can be estimated only up to --seq "
                     f"{_LONGEST_LOOP}. A GPU may have a kernel for it that needs far less."
                 )
-
-
-class FakeBatch(NamedTuple):
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-
-def make_batch(torch: Any, built: BuiltModel, recipe: Recipe, device: str) -> FakeBatch:
-    module = built.module
-    dtype = next((each.dtype for each in module.parameters() if each.is_floating_point()), torch.float32)
-    if built.example is not None:
-        return _like_example(torch, built.example, recipe, dtype, device)
-    size, config = recipe.batch or 1, getattr(module, "config", None)
-    main = getattr(module, "main_input_name", None)
-    shape = recipe.input_shape or (_image_shape(config) if main == "pixel_values" else None)
-    if recipe.seq and built.positions and recipe.seq > built.positions:
-        raise UserError(f"--seq {recipe.seq} is beyond the model's {built.positions} positions.")
-    if shape and main == "input_ids":
-        raise UserError(f"{type(module).__name__} is given tokens alone: leave out --input-shape, and give --seq N.")
-    if shape:
-        inputs = torch.zeros(size, *shape, dtype=dtype, device=device)
-    elif recipe.seq and main in (None, "input_ids"):
-        inputs = torch.zeros(size, recipe.seq, dtype=torch.long, device=device)
-    else:
-        wanted = {None: "--seq N or --input-shape SHAPE", "input_ids": "--seq N, for its tokens"}
-        needs = wanted.get(main, f"--input-shape SHAPE, for its {main}")
-        raise UserError(f"to estimate training, {type(module).__name__} needs {needs}.")
-    if main is None:
-        return FakeBatch((inputs,), {})
-    return FakeBatch((), {main: inputs, **_targets(torch, module, inputs, recipe.seq)})
-
-
-def _for_chunked_loss(module: Any, batch: FakeBatch) -> FakeBatch:
-    """Take the labels out of the batch, since the model's own loss would need the logits."""
-    takes, kwargs = inspect.signature(module.forward).parameters, dict(batch.kwargs)
-    labels = kwargs.pop("labels", None)
-    if "decoder_input_ids" in takes:
-        kwargs.setdefault("decoder_input_ids", labels)
-    return FakeBatch(batch.args, kwargs | ({"use_cache": False} if "use_cache" in takes else {}))
-
-
-def loss_of(torch: Any, output: Any) -> Any:
-    """Return the model's own loss, or else the mean of its outputs."""
-    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-    if loss is not None:
-        return loss
-    tensors = [leaf for leaf in internals.leaves(output) if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
-    if not tensors:
-        raise BeyondPlan("the model returns no tensor that has a gradient, so it cannot be trained.")
-    return sum(tensor.float().mean() for tensor in [each for each in tensors if each.dim() == 0] or tensors)
-
-
-def _targets(torch: Any, module: Any, inputs: Any, seq: int | None) -> dict[str, Any]:
-    takes, kind = inspect.signature(module.forward).parameters, type(module).__name__
-    if "labels" in takes and kind.endswith("Classification") and not kind.endswith("TokenClassification"):
-        single = module.config.num_labels == 1
-        return {"labels": inputs.new_zeros(len(inputs), dtype=torch.float32 if single else torch.long)}
-    name = "labels" if "labels" in takes else "decoder_input_ids" if "decoder_input_ids" in takes else None
-    if not inputs.is_floating_point():
-        return {name: inputs} if name else {}
-    if "decoder_input_ids" in takes and seq is None:
-        raise UserError(f"to estimate training, {kind} also needs --seq N, for the tokens that it writes.")
-    return {name: inputs.new_zeros(len(inputs), seq, dtype=torch.long)} if name and seq else {}
-
-
-def _like_example(torch: Any, example: Any, recipe: Recipe, dtype: Any, device: str) -> FakeBatch:
-    if recipe.seq or recipe.input_shape:
-        raise UserError("the function gives example inputs, so leave out --seq and --input-shape.")
-    example = dict(example) if isinstance(example, Mapping) else example
-    tensors = (leaf for leaf in internals.leaves(example) if isinstance(leaf, torch.Tensor) and leaf.dim())
-    given = next(map(len, tensors), None)
-
-    def remade(tensor: Any) -> Any:
-        resized = recipe.batch and tensor.dim() and len(tensor) == given
-        shape = (recipe.batch, *tensor.shape[1:]) if resized else tensor.shape
-        return torch.zeros(shape, dtype=dtype if tensor.is_floating_point() else tensor.dtype, device=device)
-
-    inputs = internals.map_tensors(torch, remade, example)
-    if isinstance(inputs, dict):
-        return FakeBatch((), inputs)
-    return FakeBatch(tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {})
-
-
-def _image_shape(config: Any) -> tuple[int, ...] | None:
-    side = getattr(config, "image_size", None)
-    return (getattr(config, "num_channels", 3), side, side) if isinstance(side, int) else None
-
-
-@contextmanager
-def as_on_cuda(torch: Any) -> Iterator[None]:
-    """Make CPU kernels keep what CUDA's do. They are replaced in the dispatcher, to cover C++ and recomputation."""
-    with internals.kernel_overrides(torch) as library, ExitStack() as stack:
-        library.impl("dropout", partial(_dropout, torch), "AutogradCPU")
-        library.impl("scaled_dot_product_attention", partial(_attention, torch), "AutogradCPU")
-        for names, rule in ((_IN_FLOAT32, _in_float32), (_RESULT_IN_FLOAT32, _result_in_float32)):
-            for name in names.split():
-                packet, _, overload = name.partition(".")
-                operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
-                library.impl(name, partial(rule, torch, operator), "AutocastCPU")
-        for name in _AS_GIVEN.split():
-            library.impl(name, torch.library.fallthrough_kernel, "AutocastCPU")
-        if masking := sys.modules.get("transformers.masking_utils"):
-            stack.enter_context(internals.unpacked_sequences(masking))
-        yield
-
-
-def _is_half(torch: Any, value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.dtype in (torch.float16, torch.bfloat16)
-
-
-def _in_float32(torch: Any, operator: Any, *args: Any, **kwargs: Any) -> Any:
-    with torch.autocast("cpu", enabled=False):
-        return operator(*(value.float() if _is_half(torch, value) else value for value in args), **kwargs)
-
-
-def _result_in_float32(torch: Any, operator: Any, *args: Any, **kwargs: Any) -> Any:
-    has_dtype = kwargs.get("dtype") or any(isinstance(value, torch.dtype) for value in args)
-    if _is_half(torch, args[0]) and not has_dtype:
-        kwargs["dtype"] = torch.float32
-    with torch.autocast("cpu", enabled=False):
-        return operator(*args, **kwargs)
-
-
-def _dropout(torch: Any, tensor: Any, probability: float, train: bool) -> Any:
-    """Apply dropout as CUDA does, with a mask of one byte an element. The CPU's mask has the input's dtype."""
-    return torch.native_dropout(tensor, probability, True)[0] if train and probability else tensor
-
-
-def _attention(
-    torch: Any, query: Any, key: Any, value: Any, mask: Any = None, dropout: float = 0.0, causal: bool = False, **_: Any
-) -> Any:
-    """Run the first of flash, memory-efficient and plain attention that CUDA can use."""
-    if mask is not None and mask.dtype == torch.bool:
-        mask = torch.zeros_like(mask, dtype=query.dtype)
-    head, half = query.size(-1), _is_half(torch, query)
-    if query.dim() == 2:
-        return _attention(torch, query[None], key[None], value[None], mask, dropout, causal)[0]
-    if query.dim() == 4 and query.dtype != torch.float64:
-        if half and mask is None and head == value.size(-1) <= _FLASH_LARGEST_HEAD:
-            padded = (_aligned(torch, tensor) for tensor in (query, key, value))
-            output = internals.flash_attention(torch, next(padded), next(padded), next(padded), dropout, causal)
-            return output[..., :head] if head % _ALIGNMENT else output
-        if query.size(1) == key.size(1) and head % (8 if half else 4) == 0:
-            if mask is not None:
-                mask = _aligned(torch, mask)[..., : mask.size(-1)].expand(*query.shape[:3], key.size(2))
-            return internals.efficient_attention(torch, query, key, value, mask, dropout, causal)
-    return internals.math_attention(torch, query, key, value, mask, dropout, causal)
-
-
-def _aligned(torch: Any, tensor: Any) -> Any:
-    padding = -tensor.size(-1) % _ALIGNMENT
-    return torch.nn.functional.pad(tensor, (0, padding)) if padding else tensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -278,12 +108,23 @@ def _prepare(torch: Any, module: Any, recipe: Recipe, copies: dict[int, int]) ->
     return notes
 
 
+def loss_of(torch: Any, output: Any) -> Any:
+    """Return the model's own loss, or else the mean of its outputs."""
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    if loss is not None:
+        return loss
+    tensors = [leaf for leaf in internals.leaves(output) if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
+    if not tensors:
+        raise BeyondPlan("the model returns no tensor that has a gradient, so it cannot be trained.")
+    return sum(tensor.float().mean() for tensor in [each for each in tensors if each.dim() == 0] or tensors)
+
+
 def _forward(torch: Any, module: Any, batch: FakeBatch, recipe: Recipe, device: str) -> Any:
     low = getattr(torch, recipe.autocast) if recipe.autocast else None
     with torch.autocast(device, low, enabled=low is not None):
         if recipe.loss == "full":
             return loss_of(torch, module(*batch.args, **batch.kwargs))
-        batch = _for_chunked_loss(module, batch)
+        batch = for_chunked_loss(module, batch)
         output = module(*batch.args, **batch.kwargs)
         return loss_of(torch, getattr(output, "logits", output))
 
