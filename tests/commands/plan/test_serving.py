@@ -185,11 +185,22 @@ def test_a_smaller_batch_is_offered_where_it_is_enough(serve):
     assert change.kv_bytes == serve(LLAMA, "24GiB", seq=53000, batch_tokens=1024, batch_requests=32).kv_bytes
 
 
-def test_nf4_is_served_with_its_experts_packed(serve):
-    values = CONFIGS["Mixtral-8x7B"] | TWO_LAYERS
+def test_a_change_for_a_hybrid_has_the_batch_with_which_vllm_starts(serve):
+    hybrid = CONFIGS["Qwen3.5-27B"]
+    change = next(each for each in serve(hybrid, "62GiB", seq=262144).changes if each.flags.startswith("--seq"))
+    _, seq, flag, requests = change.flags.split()
+    after = serve(hybrid, "62GiB", seq=int(seq), batch_requests=int(requests))
+    assert (flag, change.verdict, change.kv_bytes) == ("--batch-requests", "fits", after.kv_bytes)
+
+
+@pytest.mark.parametrize(
+    "values", [CONFIGS["Mixtral-8x7B"], {"model_type": "deepseek_v3", "vocab_size": 32000}], ids=["experts", "latent"]
+)
+def test_nf4_is_served_with_its_experts_packed_and_as_it_was_offered(serve, values):
+    values = values | TWO_LAYERS | {"dtype": "bfloat16", "max_position_embeddings": 4096}
     offered = next(change for change in serve(values, "6GiB").changes if change.flags == "--quantize nf4")
     serving = serve(values, "6GiB", quantize="nf4")
-    assert serving.weights_bytes == pytest.approx(offered.weights_bytes, rel=0.001) and "bnb-plugin" in text(serving)
+    assert serving.weights_bytes == pytest.approx(offered.weights_bytes, abs=1024) and "bnb-plugin" in text(serving)
 
 
 def test_packed_weights_are_split_too(serve):

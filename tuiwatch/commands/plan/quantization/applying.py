@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tuiwatch.commands.plan import internals
-from tuiwatch.commands.plan.quantization.formats import LLM_INT8, Blockwise, Quantization
+from tuiwatch.commands.plan.quantization.formats import LLM_INT8, Blockwise, Format, Quantization
 from tuiwatch.errors import UserError
 from tuiwatch.units import size
 
@@ -14,12 +14,12 @@ _WRAPPERS = re.compile(r"^((model|language_model)\.)+")
 _RENAMED = {"block_sparse_moe": "mlp"}
 
 _EXPERTS_NOTE = (
-    "bitsandbytes leaves the experts unquantised, and they take {size}. "
+    "With bitsandbytes, transformers 5 leaves the experts unquantised, and they take {size}. "
     "A checkpoint in GPTQ, AWQ, FP8 or MXFP4 has them packed."
 )
 
 
-def _layers_to_quantize(torch: Any, model: Any, quantization: Quantization) -> Iterator[tuple[Any, list[str]]]:
+def layers_to_quantize(torch: Any, model: Any, quantization: Quantization) -> Iterator[tuple[Any, list[str]]]:
     """Yield each linear layer with no names, and each group of experts with the names of its matrices."""
     named = dict(model.named_modules())
     skipped = _matcher([*quantization.skipped, *internals.kept_in_float32(model)])
@@ -141,12 +141,12 @@ def quantize(torch: Any, module: Any, quantization: Quantization, copies: Mappin
     kind = type(module).__name__
     if any(map(internals.packed_names, module.modules())):
         raise UserError(f"{kind} is already quantised.")
-    layers = _layers_to_quantize(torch, module, quantization)
+    layers = layers_to_quantize(torch, module, quantization)
     found = [(part, names) for part, names in layers if names or quantization.linear]
     if not found:
         what = "plain Linear layers besides its head" if quantization.linear else "experts"
         raise UserError(f"{quantization.method} has nothing to quantise: {kind} has no {what}, or all are skipped.")
-    own = {}
+    own: dict[int, Format] = {}
     for stored, patterns in quantization.by_layer:
         matches = _matcher(patterns)
         own |= {id(part): stored for name, part in module.named_modules() if matches(name)}

@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from tuiwatch.analysis.gpu_room import CONTEXT_BYTES
-from tuiwatch.commands.plan.quantization.formats import chunks
+from tuiwatch.commands.plan.config import require
+from tuiwatch.commands.plan.quantization.applying import layers_to_quantize
+from tuiwatch.commands.plan.quantization.formats import bitsandbytes_quantization, chunks
 from tuiwatch.commands.plan.results import Serving, ServingOptions
 from tuiwatch.commands.plan.serving.cache import BLOCK_TOKENS, Blocks, lay_out
 from tuiwatch.commands.plan.serving.decoder import TextDecoder
@@ -69,6 +71,8 @@ def read_weights(module: Any, decoder: TextDecoder, element_bytes: int, halved: 
     quantizable: Counter[Split] = Counter()
     seen: set[int] = set()
     any_packed = False
+    # vLLM quantises experts too, whether or not transformers does.
+    packable = {id(part) for part, _ in layers_to_quantize(require("torch"), module, bitsandbytes_quantization("nf4"))}
     for name, part in module.named_modules():
         own = [*part.parameters(recurse=False), *part.buffers(recurse=False)]
         # A causal mask is transformers' own: vLLM's kernels need none.
@@ -81,15 +85,14 @@ def read_weights(module: Any, decoder: TextDecoder, element_bytes: int, halved: 
         linear = packed or hasattr(part, "in_features") or (in_layers and matrices > 0)
         by_token = part in ends or name.endswith("embed_tokens_per_layer")
         split: Split = "vocabulary" if by_token else _split(name, in_layers) if linear else "whole"
-        # vLLM quantises experts too, whether or not transformers did.
         if four_bit and (packed or ("Expert" in type(part).__name__ and matrices)):
             stored[split] += int(_FOUR_BIT_BYTES * _stands_for(part))
             continue
         for each in tensors:
             narrowed = halved and not packed and each.is_floating_point() and each.element_size() == 4
             stored[split] += each.numel() * (2 if narrowed else each.element_size())
-        if linear and split not in ("vocabulary", "whole"):
-            quantizable[split] += matrices
+        if id(part) in packable:
+            quantizable[split] += _stands_for(part)
     return ServedWeights(stored, {} if any_packed else quantizable, element_bytes)
 
 
@@ -225,21 +228,27 @@ def divide_memory(
     )
     if not found.requests:
         return replace(found, verdict="does not fit")
-    risks = tuple(_risks(decoder, found, blocks, outside_bytes, element_bytes))
+    risks = tuple(_risks(decoder, found, outside_bytes, element_bytes))
     return replace(found, verdict="tight" if risks else "fits", notes=risks)
 
 
-def _risks(decoder: TextDecoder, found: Serving, blocks: int, outside_bytes: int, element_bytes: int) -> Iterator[str]:
+def fewer_batch_requests(decoder: TextDecoder, found: Serving, element_bytes: int) -> int | None:
+    """Return the `max_num_seqs` with which vLLM would start, if this is a hybrid with too few blocks for its own."""
+    blocks = (found.kv_bytes or 0) // cache_blocks(decoder, found.options, element_bytes).block_bytes
+    is_checked = decoder.state_layers and _largest_graph(decoder, found.options)
+    return 1 << blocks.bit_length() - 1 if is_checked and 0 < blocks < (found.options.batch_requests or 0) else None
+
+
+def _risks(decoder: TextDecoder, found: Serving, outside_bytes: int, element_bytes: int) -> Iterator[str]:
     """Yield each reason why vLLM may not start, although a request fits."""
-    requests = found.options.batch_requests or 0
-    graph_requests = min(_largest_graph(decoder, found.options), requests)
+    graph_requests = min(_largest_graph(decoder, found.options), found.options.batch_requests or 0)
     doubt_bytes = max(_LEAST_DOUBT_BYTES, _DOUBT_SHARE * (found.needed_bytes - found.request_bytes))
     if (spare_bytes := (found.kv_bytes or 0) - found.request_bytes) < doubt_bytes:
         yield f"One request leaves only {size(spare_bytes)} to spare, which is within this estimate's error."
-    if decoder.state_layers and graph_requests and blocks < requests:
+    if fewer := fewer_batch_requests(decoder, found, element_bytes):
         yield (
-            f"vLLM refuses to start a hybrid with fewer blocks ({blocks:,} here) than requests in a batch. "
-            f"Give it a max_num_seqs of {1 << blocks.bit_length() - 1} (--batch-requests)."
+            "vLLM refuses to start a hybrid with fewer blocks than requests in a batch. "
+            f"Give it a max_num_seqs of {fewer} (--batch-requests)."
         )
     warm_up_bytes = CONTEXT_BYTES + _WARM_UP_LOGITS * _logits_bytes(decoder, graph_requests, element_bytes)
     if found.options.gpu_utilization < 1 and outside_bytes < warm_up_bytes:

@@ -16,7 +16,9 @@ from tuiwatch.units import GIB, plural
 _SHORTEST_SEQ = 512
 _MOST_GPUS = 64
 _SMALL_BATCH_TOKENS, _SMALL_BATCH_REQUESTS = 1024, 32
-_FOUR_BIT_NOTE = "vLLM needs vllm-bnb-plugin for nf4. It quantises experts too, and undoes double quantisation."
+_FOUR_BIT_NOTE = (
+    "vLLM needs vllm-bnb-plugin for nf4. Unlike transformers, it quantises experts too, and undoes double quantisation."
+)
 _EIGHT_BIT_NOTE = "vLLM needs vllm-bnb-plugin for int8, and a checkpoint that was saved in int8."
 
 
@@ -38,6 +40,11 @@ class _Setup:
     def changed(self, flags: str, options: ServingOptions, weights: budget.ServedWeights | None = None) -> "_Setup":
         return _Setup(weights or self.weights, options, (*self.flags, flags))
 
+    def with_batch_requests(self, requests: int) -> "_Setup":
+        others = (each for each in self.flags if not each.startswith("--batch-requests"))
+        options = replace(self.options, batch_requests=requests)
+        return _Setup(self.weights, options, (*others, f"--batch-requests {requests}"))
+
 
 def _changes_that_fit(
     decoder: TextDecoder, weights: budget.ServedWeights, options: ServingOptions, sizes: Sequence[int]
@@ -46,6 +53,8 @@ def _changes_that_fit(
         for setup in setups:
             room_bytes = _smallest_used(sizes, setup.options.tensor_parallel)
             found = budget.divide_memory(decoder, setup.weights, setup.options, room_bytes)
+            if found.requests and (fewer := budget.fewer_batch_requests(decoder, found, weights.element_bytes)):
+                return first([setup.with_batch_requests(fewer)])
             if found.kv_bytes and found.requests and found.verdict:
                 flags = " ".join(setup.flags)
                 return ServingChange(flags, found.weights_bytes, found.kv_bytes, found.requests, found.verdict)
@@ -66,8 +75,8 @@ def _changes_that_fit(
 def _smaller_batch(setup: _Setup) -> Iterator[_Setup]:
     tokens = min(setup.options.batch_tokens or _SMALL_BATCH_TOKENS, _SMALL_BATCH_TOKENS)
     requests = min(setup.options.batch_requests or tokens, tokens, _SMALL_BATCH_REQUESTS)
-    options = replace(setup.options, batch_tokens=tokens, batch_requests=requests)
-    yield setup.changed(f"--batch-tokens {tokens} --batch-requests {requests}", options)
+    smaller = setup.changed(f"--batch-tokens {tokens}", replace(setup.options, batch_tokens=tokens))
+    yield smaller.with_batch_requests(requests)
 
 
 def _shorter(setup: _Setup) -> Iterator[_Setup]:
