@@ -20,6 +20,31 @@ LLAMA_2_70B = {"model_type": "llama", "dtype": "bfloat16", "num_hidden_layers": 
 LLAMA_2_70B |= {"intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
 VISION = {"model_type": "clip_vision_model", "num_hidden_layers": 5, "hidden_size": 768}
 LLAVA = {"model_type": "llava", "text_config": LLAMA, "vision_config": VISION}
+OWN_MODELS = """
+from torch import nn
+
+class Pair(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(64, 64)
+
+    def forward(self, pair):
+        return self.layer(pair[0]).tanh(), None
+
+class Paired(nn.Sequential):
+    def forward(self, x):
+        return super().forward((x, None))[0]
+
+def paired():
+    return Paired(*(Pair() for _ in range(8)))
+
+class Importing(nn.Linear):
+    def forward(self, x):
+        import absent_kernels
+
+def importing():
+    return Importing(4, 4)
+"""
 UNCHAINED = """
 from torch import nn
 
@@ -217,6 +242,50 @@ def test_a_chunked_loss_holds_no_logits_in_any_kind_of_language_model(run, model
     assert full["trainable_parameters"] == chunked["trainable_parameters"]
 
 
+@pytest.mark.parametrize(
+    "model",
+    [
+        {
+            "model_type": "phi",
+            "num_hidden_layers": 1,
+            "hidden_size": 64,
+            "num_attention_heads": 2,
+            "intermediate_size": 64,
+        },
+        {"model_type": "bart", "encoder_layers": 1, "decoder_layers": 1, "d_model": 64},
+    ],
+)
+def test_a_chunked_loss_takes_in_the_bias_of_the_logits(run, model):
+    document = run(model, "--train --json --batch 64 --seq 512 --loss chunked")
+    assert document["notes"] == []
+    assert document["training"]["peak_allocated_bytes"] < 64 * 512 * 50000 * 4
+
+
+def test_a_chunked_loss_is_not_offered_with_an_adapter_on_the_head(run):
+    given = "--batch 4 --seq 2048 --lora 8 --lora-targets q_proj,lm_head --gpus 16GiB"
+    plan = training(run, LLAMA | {"vocab_size": 256000}, given)
+    assert plan["changes"] and "chunked" not in json.dumps(plan)
+
+
+def test_fsdp_on_the_same_gpus_is_offered_in_place_of_zero3(run):
+    given = "--seq 512 --shard zero3 --loss chunked --checkpointing --optimizer adamw-fused --gpus 4x28GiB"
+    assert training(run, MISTRAL, given)["changes"][0]["flags"] == "--shard fsdp"
+
+
+def test_fsdp1_keeps_the_inputs_of_blocks_that_take_a_tuple(run):
+    Path("own.py").write_text(OWN_MODELS)
+    given = "--input-shape 4096x64 --lora 4 --lora-targets layer --checkpointing --ranks 2 --shard"
+    first, second = (training(run, "own.py:paired", f"{given} {each}") for each in ("fsdp1", "fsdp"))
+    assert first["peak_allocated_bytes"] > second["peak_allocated_bytes"]
+
+
+def test_an_import_that_fails_in_forward_is_reported_as_one(run):
+    Path("own.py").write_text(OWN_MODELS)
+    said = run("own.py:importing", "--train --input-shape 4", status=2)
+    assert "failed on an import: ModuleNotFoundError: No module named 'absent_kernels'" in said
+    assert "fake tensors" not in said
+
+
 @pytest.mark.parametrize(("name", "rest"), [("batch", "--seq 256"), ("seq", "--batch 2")])
 def test_the_largest_fits_and_the_next_does_not(run, name, rest):
     found = training(run, LLAMA, f"{rest} --largest {name} --gpus 8GiB")
@@ -322,6 +391,9 @@ def test_a_tower_that_gets_no_image_is_frozen_and_said_to_be(run):
         (LLAMA, "--serve", "needs --seq"),
         (LLAMA, "--loss chunked", "add --train"),
         ({"model_type": "vit"}, "--train --loss chunked", "for a language model's logits"),
+        ("nets.py:tied", "--train --seq 8 --loss chunked", "needs a get_output_embeddings() method"),
+        (LLAMA, "--train --seq 8 --loss chunked --lora 8 --lora-targets lm_head", "cannot train an adapter there"),
+        ({"model_type": "llama4_text", "num_hidden_layers": 1}, "--train --seq 8 --lora 8", "adapter on Llama4Router"),
         (LLAMA, "--quantize int8 --no-double-quant", "for --quantize nf4"),
     ],
 )

@@ -116,11 +116,15 @@ def _failure(path: str, name: str, error: BaseException) -> UserError:
         own.append(traceback.FrameSummary(error.filename, error.lineno or 1, name))
     cause = (f"{own[-1].filename}, line {own[-1].lineno}: " if own else "") + error_summary(error)
     if isinstance(error, ImportError):
-        advice = f"The Python was {sys.executable}. If that is not your project's, activate its environment."
-        return UserError(f"{path}:{name} failed on an import: {cause}\n{advice}")
+        return import_failure(f"{path}:{name}", cause)
     if not isinstance(error, _MISTAKES) and _OF_DEVICES.search(f"{error} {own[-1].line if own else ''}"):
         return BeyondPlan(f"{path}:{name} failed on the meta device, which has no values and no GPU: {cause}")
     return UserError(f"{path}:{name} failed: {cause}")
+
+
+def import_failure(what: str, cause: str) -> UserError:
+    advice = "If that is not your project's, activate its environment, and see that it has torch."
+    return UserError(f"{what} failed on an import: {cause}\nThe Python was {sys.executable}. {advice}")
 
 
 def _from_config(

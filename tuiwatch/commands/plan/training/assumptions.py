@@ -9,7 +9,7 @@ from tuiwatch.commands.plan.quantization.formats import bitsandbytes_quantizatio
 from tuiwatch.commands.plan.results import Recipe
 from tuiwatch.commands.plan.training import sharding
 from tuiwatch.commands.plan.training.step import Step
-from tuiwatch.commands.plan.training.wrapping import keeps_block_inputs, language_head
+from tuiwatch.commands.plan.training.wrapping import keeps_block_inputs, why_no_chunked_loss
 
 _MOST_NAMES = 4
 
@@ -66,7 +66,7 @@ def _weight_assumptions(built: BuiltModel, recipe: Recipe) -> Iterator[str]:
 def _step_assumptions(built: BuiltModel, recipe: Recipe) -> Iterator[str]:
     if recipe.loss == "chunked":
         yield "a chunked loss, which never holds all the logits (--loss)"
-    elif language_head(built.module) is not None:
+    elif not why_no_chunked_loss(built.module, recipe):
         yield "a full loss over all the logits, unlike TRL's SFTTrainer and Liger (--loss chunked)"
     yield f"{recipe.optimizer} (--optimizer)"
     yield f"autocast to {recipe.autocast}" if recipe.autocast else "no autocast (--autocast)"

@@ -10,7 +10,7 @@ from tuiwatch.commands.plan.results import Change, Recipe
 from tuiwatch.commands.plan.training.optimizers import Weight
 from tuiwatch.commands.plan.training.peaks import Estimator, fits, stage_peaks
 from tuiwatch.commands.plan.training.trace import PeakMoment
-from tuiwatch.commands.plan.training.wrapping import can_checkpoint, language_head
+from tuiwatch.commands.plan.training.wrapping import can_checkpoint, why_no_chunked_loss
 from tuiwatch.errors import UserError
 
 _MOST_CHANGES = 3
@@ -45,7 +45,7 @@ def _recipes_to_try(estimator: Estimator, given: Recipe, gpus: int) -> Iterator[
         return [each for other in saving for each in _with_either_loss(estimator, other)]
 
     built, gpus = estimator.built, max(gpus, given.ranks)
-    can_shard = gpus > 1 and given.shard not in ("fsdp", "zero3")
+    can_shard = gpus > 1 and given.shard != "fsdp"
     is_fp32 = any(str(each.dtype) == "torch.float32" for each in islice(built.module.parameters(), 1))
     halved = replace(given, dtype="bfloat16") if is_fp32 and not built.quantization else given
     yield list(_with_either_loss(estimator, given))
@@ -71,7 +71,7 @@ def _sharded(recipe: Recipe, ranks: int) -> Recipe:
 
 def _with_either_loss(estimator: Estimator, recipe: Recipe) -> Iterator[Recipe]:
     yield recipe
-    if recipe.loss == "full" and language_head(estimator.built.module) is not None:
+    if recipe.loss == "full" and not why_no_chunked_loss(estimator.built.module, recipe):
         yield replace(recipe, loss="chunked")
 
 

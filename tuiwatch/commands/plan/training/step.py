@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any
 
 from tuiwatch.commands.plan import internals
-from tuiwatch.commands.plan.building import BuiltModel
-from tuiwatch.commands.plan.config import BeyondPlan, as_user_error, require
+from tuiwatch.commands.plan.building import BuiltModel, import_failure
+from tuiwatch.commands.plan.config import BeyondPlan, as_user_error, error_summary, require
 from tuiwatch.commands.plan.quantization.applying import quantize
 from tuiwatch.commands.plan.quantization.formats import bitsandbytes_quantization
 from tuiwatch.commands.plan.results import Recipe
@@ -69,7 +69,12 @@ def trace_step(built: BuiltModel, recipe: Recipe, stacks: list[repeats.Stack]) -
                 raise
             except Exception:
                 stacks.clear()
-        return _trace(torch, _copy_of(torch, built, []), recipe, [])
+        try:
+            return _trace(torch, _copy_of(torch, built, []), recipe, [])
+        except ImportError as error:
+            if built.rebuild:
+                raise import_failure(type(built.module).__name__, error_summary(error)) from error
+            raise
 
 
 def _copy_of(torch: Any, built: BuiltModel, stacks: list[repeats.Stack]) -> BuiltModel:
@@ -99,9 +104,9 @@ def _prepare(torch: Any, module: Any, recipe: Recipe, copies: dict[int, int]) ->
         # That module imports torch, which must wait until the options' and the config's mistakes have been told.
         from tuiwatch.commands.plan.training.chunked_loss import fuse_head
 
-        if (head := wrapping.language_head(module)) is None:
-            raise UserError(f"--loss chunked is for a language model's logits, and {type(module).__name__} makes none.")
-        fuse_head(head)
+        if reason := wrapping.why_no_chunked_loss(module, recipe):
+            raise UserError(f"--loss chunked {reason}.")
+        fuse_head(module)
     module.train()
     if recipe.checkpointing or recipe.selective_checkpointing:
         wrapping.checkpoint_blocks(torch, module, selective=recipe.selective_checkpointing)

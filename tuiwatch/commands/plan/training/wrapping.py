@@ -53,11 +53,24 @@ def add_adapters(torch: Any, module: Any, recipe: Recipe) -> None:
         )
         with adapting_packed_layers(module), _without_bitsandbytes():
             peft.get_peft_model(module, config)
+    _check_routers(torch, module)
     for name, parameter in module.named_parameters():
         if "lora_" in name:
             parameter.data = parameter.data.to(getattr(torch, recipe.lora_dtype))
         elif recipe.upcast and parameter.dtype in (torch.float16, torch.bfloat16):
             parameter.data = parameter.data.float()
+
+
+def _check_routers(torch: Any, module: Any) -> None:
+    """Refuse an adapter on a router that is a Linear, as in Llama 4. peft's layer fails on the tuple it returns."""
+    for part in module.modules():
+        base = getattr(part, "base_layer", None)
+        is_router = isinstance(base, torch.nn.Linear) and type(base).__name__.endswith("Router")
+        if is_router and not hasattr(part, "parameter_name"):
+            raise UserError(
+                f"peft puts an adapter on {type(base).__name__}, and a real step would fail there. "
+                "Name the layers to adapt, such as --lora-targets q_proj,k_proj,v_proj,o_proj."
+            )
 
 
 @contextmanager
@@ -75,10 +88,18 @@ def _targets(recipe: Recipe) -> list[str]:
     return [] if recipe.lora_targets == "all-linear" else recipe.lora_targets.split(",")
 
 
-def language_head(module: Any) -> Any:
-    """Return the layer that makes logits for every token, or None if the model has none."""
-    is_named = hasattr(module, "get_output_embeddings") and not type(module).__name__.endswith("Classification")
-    return module.get_output_embeddings() if is_named else None
+def why_no_chunked_loss(module: Any, recipe: Recipe) -> str | None:
+    """Return the reason why this model cannot be given a chunked loss, or None if it can."""
+    kind = type(module).__name__
+    if not hasattr(module, "get_output_embeddings"):
+        return f"needs a get_output_embeddings() method to find the layer that makes logits, and {kind} has none"
+    head = None if kind.endswith("Classification") else module.get_output_embeddings()
+    if head is None:
+        return f"is for a language model's logits, and {kind} makes none"
+    name = next((name for name, part in module.named_modules() if part is head), "")
+    if hasattr(head, "lora_A") or any(f".{name}".endswith(f".{target}") for target in _targets(recipe)):
+        return f"reads the weight of {name} directly, so it cannot train an adapter there"
+    return None
 
 
 def can_checkpoint(module: Any) -> bool:
@@ -142,8 +163,8 @@ def keep_block_inputs(torch: Any, module: Any) -> list[Any]:
     kept: list[Any] = []
 
     def keep(_: Any, args: tuple[Any, ...]) -> None:
-        for tensor in args[:1]:
-            if tensor.requires_grad:
+        for tensor in internals.leaves(args[:1]):
+            if getattr(tensor, "requires_grad", False):
                 kept.append(tensor)
                 tensor.register_hook(kept.append)
 
