@@ -9,7 +9,7 @@ READY_TO_RUN := $(VENV)/.installed-to-run
 WORKERS ?= $(shell echo $$(($$(nproc) + 1)))
 PYTEST := $(BIN)/pytest -n $(WORKERS) --maxprocesses 4 --dist worksteal
 
-.PHONY: run test test-quick test-gpu test-old-torch test-torch-releases lint lock bench screenshots
+.PHONY: run test test-quick test-gpu test-old-torch test-torch-releases lint lock bench reference screenshots
 
 run: $(READY_TO_RUN)
 	@$(BIN)/python examples/watch_training.py
@@ -49,6 +49,9 @@ bench: $(READY)
 	PYTHONPATH=tests $(BIN)/python benchmarks/peers.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/monitor_limits.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/unhooked_jobs.py
+
+reference: $(READY)
+	$(BIN)/python docs/reference/generate.py
 
 screenshots: $(READY)
 	PYTHONPATH=tests $(BIN)/python screenshots/make.py

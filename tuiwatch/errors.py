@@ -18,6 +18,6 @@ class UserError(Exception):
 
 def install_extra(extra: str) -> str:
     return (
-        f"It comes with tuiwatch[{extra}]. In the checkout, run: pip install '.[{extra}]' "
-        "(or the same with pipx install --force, or uv tool install)."
+        f"It comes with tuiwatch[{extra}]. Install again with pip, pipx install --force or uv tool install, "
+        f"and give '.[{extra}]' in a checkout, or else 'tuiwatch[{extra}] @ git+URL'."
     )

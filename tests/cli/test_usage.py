@@ -17,6 +17,9 @@ def test_the_version_is_printed_by_the_command_and_the_module():
 def test_help_lists_every_command_and_each_has_examples():
     overview = tuiwatch("--help").stdout
     assert "examples:" in overview
+    assert (
+        overview.index("every day:") < overview.index("  report ") < overview.index("  export ") < overview.index("-V")
+    )
     for name in COMMANDS:
         assert f"\n  {name} " in overview
         own = tuiwatch(name, "--help").stdout

@@ -18,26 +18,37 @@ from tuiwatch.cli.options import Parser, nearest
 from tuiwatch.errors import UserError
 from tuiwatch.version import __version__
 
-COMMANDS = {
-    "snapshot": "print what the monitor shows, as text or JSON",
-    "run": "run a script or launcher with the hook in it, unedited",
-    "why": "the lines that make a job's peak, and the variables that hold it",
-    "stacks": "where each thread or rank of a job is, to see why it is stuck",
-    "enable": "hook every PyTorch job of this Python environment",
-    "disable": "undo enable",
-    "plan": "a model's layers, placement and training memory, before loading it",
-    "fit": "which configuration fits which card, by a few steps of each",
-    "pick": "choose free GPUs, and run a command on them",
-    "record": "record this host, without a screen",
-    "replay": "play a recording on the monitor's screens",
-    "demo": "try tuiwatch on a bundled recording, with no GPU",
-    "jobs": "list your running and past jobs, and how each ended",
-    "report": "sum up a job, a recording or an nccl-tests log",
-    "compare": "set runs or logs side by side, or gate CI on them",
-    "export": "serve Prometheus metrics",
-    "doctor": "check tuiwatch against this machine, or gather a bug report",
-    "completion": "print a completion script for bash, zsh or fish",
+_MONITOR = "(none)"
+_GROUPS = {
+    "every day": {
+        _MONITOR: "watch every GPU, and see who holds it",
+        "run": "run a script or launcher with the hook in it, unedited",
+        "report": "why the last job ran out of memory, died or hung",
+        "fit": "whether a script fits a card; with --simulate, on no GPU",
+    },
+    "look closer": {
+        "why": "the lines that make a job's peak, and the variables that hold it",
+        "stacks": "where each thread or rank of a job is, to see why it is stuck",
+        "jobs": "list your running and past jobs, and how each ended",
+        "plan": "a model's memory to load, fine-tune or serve, with no script",
+        "snapshot": "print the GPUs and jobs once, as text, CSV or JSON",
+    },
+    "share, record and compare": {
+        "pick": "choose free GPUs, and run a command on them",
+        "record": "record this host, without a screen",
+        "replay": "play a recording on the monitor's screens",
+        "compare": "set runs or logs side by side, or gate CI on them",
+        "export": "serve Prometheus metrics",
+    },
+    "set up": {
+        "demo": "try tuiwatch on a bundled recording, with no GPU",
+        "doctor": "check tuiwatch against this machine, or gather a bug report",
+        "enable": "hook every PyTorch job of this Python environment",
+        "disable": "undo enable",
+        "completion": "print a completion script for bash, zsh or fish",
+    },
 }
+COMMANDS = {name: summary for group in _GROUPS.values() for name, summary in group.items() if name != _MONITOR}
 _HIDDEN = ("stream",)
 _MODULES = {
     "stacks": "why.stacks",
@@ -95,12 +106,11 @@ def parser_for(name: str | None) -> tuple[Parser, ModuleType]:
     """Import a command, and return its parser and its module. A name of None stands for the monitor."""
     module = _MODULES.get(name or "", f"{name or 'monitor'}.command")
     command = import_module(f"tuiwatch.commands.{module}")
-    epilog = f"examples:\n{command.EXAMPLES}"
     parser = Parser(
         prog=f"tuiwatch {name}" if name else "tuiwatch",
         usage=None if name else "%(prog)s [options]\n       %(prog)s COMMAND [options]",
-        description=command.__doc__,
-        epilog=epilog if name else f"{_command_list()}\n\n{epilog}",
+        description=command.__doc__ if name else f"{command.__doc__}\n{_command_list()}",
+        epilog=f"examples:\n{command.EXAMPLES}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
@@ -117,5 +127,7 @@ def _instead_of(name: str) -> str:
 
 
 def _command_list() -> str:
-    lines = (f"  {name:<11}{summary}" for name, summary in COMMANDS.items())
-    return "\n".join(["commands (each has its own --help):", *lines])
+    lines = []
+    for title, group in _GROUPS.items():
+        lines += ["", f"{title}:", *(f"  {name:<11}{summary}" for name, summary in group.items())]
+    return "\n".join([*lines, "", "Each command has its own --help. The options below are the monitor's."])

@@ -1,9 +1,4 @@
-"""Watch every GPU and process, and see why a PyTorch job holds its memory.
-
-Start a job with tuiwatch run, or call tuiwatch.watch(model, optimizer) in it,
-and its row opens into allocator counters, a layer map and a memory graph.
-Press ? in the monitor for the keys. ~/.config/tuiwatch/config.toml holds
-defaults for these options, and others such as sort, theme and hide."""
+"""Watch every GPU and process, and see why a PyTorch job holds its memory."""
 
 import argparse
 import os
@@ -20,7 +15,7 @@ EXAMPLES = """\
   tuiwatch --gpu 0,1 --user $USER     your processes on two GPUs
   tuiwatch --interval 5 --ascii       for a slow link and a plain terminal
   tuiwatch --hosts 'node[01-16]'      many hosts on one screen, over ssh
-  tuiwatch snapshot -o memory.txt     the same content in a file"""
+  tuiwatch snapshot -o memory.txt     the GPUs and jobs in a file"""
 
 _SNAPSHOT_OPTIONS = ("--json", "--output", "-o", "--width")
 
