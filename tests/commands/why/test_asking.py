@@ -152,6 +152,40 @@ def test_a_job_that_is_stopped_or_ends_gets_a_clear_message(gpu, script, spawn):
     assert "ended before it could answer" in waiting.stderr.read() and waiting.wait() == 1
 
 
+SPIKES_EARLY = """
+    import torch, tuiwatch
+    tuiwatch.watch()
+    for turn in range(3):
+        with tuiwatch.stage("load"):
+            torch.empty(256 * MIB, dtype=torch.uint8, device="cuda")
+            kept = torch.empty(MIB, dtype=torch.uint8, device="cuda")
+            if turn == {turn}:
+                pause()
+        del kept
+        while turn == {turn} and not Path("go").exists():
+            time.sleep(0.02)
+    pause()
+"""
+
+
+@pytest.mark.parametrize("turn", [0, 1])
+def test_the_end_of_a_stage_is_never_given_as_the_whole_of_it(gpu, script, spawn, turn):
+    """A stage that recurs is traced again from its start. One that may not recur is named as a part."""
+    job = script("    from pathlib import Path" + SPIKES_EARLY.format(turn=turn), gpu.env(cuda=True))
+    job.next()
+    asking = spawn([TUIWATCH, "why", str(job.pid), "--json", "--stage", "load"], stdout=-1, stderr=-1, text=True)
+    assert "Tracing load" in asking.stderr.readline()
+    job.process.stdin.write(b"\n")
+    again = "Waiting for load" in asking.stderr.readline()
+    (job.path.parent / "go").touch()
+    answer = json.loads(asking.stdout.read())
+    if again:
+        assert (turn, answer["subject"], answer["devices"][0]["peak_bytes"]) == (1, "load", 256 * MIB)
+    else:
+        assert re.fullmatch(r"the last [\d.]+ s of load", answer["subject"])
+        assert turn == 0 or float(answer["subject"].split()[2]) >= 3
+
+
 @contextmanager
 def hook_that_repeats(line):
     """Stand in for this process's hook, which writes `line` again and again whatever it is asked."""

@@ -64,6 +64,7 @@ class Tracing:
         self._bounds: list[float] = []
         self._step, self._model_calls = state.progress.step, 0
         self._has_begun = self._is_recording = self._is_forking = self._is_done = self._has_history = False
+        self._was_inside = self._is_whole = False
         self._began = self._paused_s = 0.0
 
     def run(self) -> None:
@@ -112,24 +113,43 @@ class Tracing:
         stages = self._state.stages
         known = ", ".join([*filter(stages.is_shown, list(stages.records))][:12]) or "none"
         hint = "" if name in stages.records else f" It has not run yet. The stages so far: {known}."
-        self._has_begun = self._is_in_stage()
+        self._has_begun = self._was_inside = self._is_in_stage()
         self._listen(self._on_stage)
+        traced_s = self._trace_next(name, hint)
+        record = stages.records.get(name)
+        if self._is_done and not self._is_whole and traced_s < _FEW_S and record and record.count > 1:
+            # A stage's last moments say nothing of its high, and this one will come again.
+            self._forget_stage()
+            traced_s = self._trace_next(name, hint)
+        if self._is_done:
+            return name if self._is_whole else f"the last {traced_s:.1f} s of {name}"
+        self._on_move = self._on_call
+        self._search_soon()
+        return f"{time() - self._began:.1f} s of {name}"
+
+    def _trace_next(self, name: str, hint: str) -> float:
+        """Trace the stage from now or from when it begins, and return for how long."""
+        stages = self._state.stages
         if not self._has_begun:
             self.say(Reply(f"Waiting for {name} to begin.{hint}"))
         self._wait(lambda: self._has_begun, float("inf"), _SLOW_POLL_S)
-        self.say(Reply(f"Tracing {name}…"))
         self._start(self._on_stage)
+        self.say(Reply(f"Tracing {name}…"))
 
         def has_come_to_rest() -> bool:
             is_quiet = min(stages.quiet_s, time() - self._began) > _FEW_S
             return is_quiet and not any(task.own or task.is_inside for task in stages.open)
 
         self._wait(lambda: self._is_done or has_come_to_rest(), _LONGEST_STAGE_S)
-        if self._is_done:
-            return name
-        self._on_move = self._on_call
-        self._search_soon()
-        return f"{time() - self._began:.1f} s of {name}"
+        return (self._bounds[1] if self._is_done else time()) - self._began
+
+    def _forget_stage(self) -> None:
+        self._is_recording = False
+        self._cancel(self._searches)
+        self._stop()
+        self._bounds.clear()
+        self._is_done, self._model_calls = False, 0
+        self._has_begun = False  # This comes last, since it lets the job's threads begin the next trace.
 
     def _start(self, on_move: Callable[[bool], None]) -> None:
         if self._state.cuda.ready():
@@ -244,17 +264,19 @@ class Tracing:
 
     def _on_stage(self, is_model_call: bool) -> None:
         is_inside = self._is_in_stage()
-        if is_inside and not self._has_begun:
+        has_entered, self._was_inside = is_inside and not self._was_inside, is_inside
+        if has_entered and not self._has_begun:
             self._has_begun, began = True, monotonic()
             while not (self._is_recording or self.is_over) and monotonic() < began + _BOUNDARY_S:
                 sleep(_POLL_S)
+            self._is_whole = self._is_recording
             self._paused_s += monotonic() - began
         if not self._is_recording or self._bounds:
             return
         self._model_calls += is_model_call
         if not is_inside:
             self._bounds += [self._began, time()]
-            if not self._searches:
+            if all(each.is_cancelled for each in self._searches):
                 self._search()
             self._is_done = True
         elif is_model_call and self._model_calls in _SEARCHES_AT_CALLS:
