@@ -1,4 +1,4 @@
-"""The package has the shape that docs/architecture.md describes."""
+"""The package has the shape that docs/contributing/architecture.md describes."""
 
 import re
 from graphlib import TopologicalSorter
@@ -16,6 +16,6 @@ def test_no_modules_import_each_other_in_a_circle_even_for_types():
 
 
 def test_every_path_on_the_architecture_page_exists():
-    paths = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs/architecture.md").read_text())
+    paths = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs/contributing/architecture.md").read_text())
     assert len(paths) > 50
     assert [path for path in paths if not ((ROOT / "tuiwatch" / path).exists() or (ROOT / path).exists())] == []
