@@ -1,4 +1,4 @@
-# Prometheus alert rules for `tuiwatch export`. See docs/prometheus.md.
+# Prometheus alert rules for `tuiwatch export`. See docs/reference/metrics.md.
 groups:
   - name: tuiwatch
     rules:

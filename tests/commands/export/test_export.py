@@ -127,7 +127,7 @@ def test_the_example_rules_are_valid():
 
 
 def test_the_manual_has_every_metric_and_alert():
-    manual, rules = (ROOT / "docs/prometheus.md").read_text(), ALERTS.read_text()
+    manual, rules = (ROOT / "docs/reference/metrics.md").read_text(), ALERTS.read_text()
     assert set(re.findall(r"tuiwatch_(\w+)", manual + rules)) == set(HELP)
     assert all(alert in manual for alert in re.findall(r"alert: (\w+)", rules))
 
