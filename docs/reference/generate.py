@@ -33,7 +33,8 @@ def option(action):
     value = action.metavar or "|".join(map(str, action.choices or ())) or action.dest.upper()
     value = f"[{value}]" if action.nargs in ("?", "*") else value
     # Python 3.10 adds the default to the help of a switch.
-    meaning = (action.help or "").replace(" (default: %(default)s)", "").replace("%%", "%")
+    text = (action.help or "").removesuffix(" (default: %(default)s)" * (action.nargs == 0))
+    meaning = text % vars(action)
     return f"`{' '.join([', '.join(action.option_strings), value * (action.nargs != 0)]).strip()}`", plain(meaning)
 
 

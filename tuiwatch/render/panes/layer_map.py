@@ -285,6 +285,8 @@ def _note(shown: DeviceMap, facts: _Facts, hint: str) -> str:
     if not facts.peak_bytes or (shown.high and is_the_peak(shown.high, facts.peak_bytes)):
         return ""
     share = f"{min(100, shown.bytes * 100 // facts.peak_bytes)}% of {clean(shown.device)}'s peak"
+    if shown.high is None and shown.bytes >= facts.peak_bytes:
+        return ""
     if shown.high is None:
         return f"Without activations: {share}. {hint}".rstrip()
     stage = f" in {clean(facts.peak_stage)}" if facts.peak_stage else ""
