@@ -18,3 +18,4 @@ for step in range(100):
     model(torch.randn(32, 4096, device=device)).mean().backward()
     optimizer.step()
     optimizer.zero_grad()
+    print(f"step {step + 1}", flush=True)
