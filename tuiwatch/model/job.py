@@ -434,6 +434,11 @@ class Job:
         return stall.doubted(self.time) if stall.is_cpu_busy else stall
 
     @property
+    def outran_its_state(self) -> bool:
+        """Tell whether it died so soon after its first step that it had saved neither its stages nor its models."""
+        return bool(self.ending and self.ending.killed and self.step and not (self.stages or self.models))
+
+    @property
     def met_time_limit(self) -> bool:
         """Tell whether the job was stopped from outside just as its time under Slurm ran out."""
         if not ((ending := self.ending) and self.time_limit) or ending.oom_killed:

@@ -124,3 +124,23 @@ def test_a_running_job_comes_first_with_its_step_as_it_is_now(gpu, script):
     save(replace(saved, step=1))
     assert eventually(lambda: [(each["state"], each["step"]) for each in rows()] == [("running", 9), ("ended", 90)])
     job.finish()
+
+
+def test_the_latest_report_has_the_ranks_of_every_host_and_blames_the_first_to_fail():
+    failed, lost_its_peer = Ending(NOW + 50, "ValueError: bad batch"), Ending(NOW + 60, "RuntimeError: closed by peer")
+    save(
+        past_job(7, -500, launch="earlier"),
+        rank(10, 0, 0, one_host=False, ending=lost_its_peer),
+        rank(11, 1, 0, one_host=False, host="node-b", launch="b", time=NOW + 50, ending=failed),
+    )
+    result = tuiwatch("report", "--json")
+    assert [each["pid"] for each in json.loads(result.stdout)["ranks"]] == [10, 11]
+    assert (result.stdout, result.stderr) == (tuiwatch("report", "1", "--json").stdout, "")
+
+
+def test_a_job_that_died_before_it_saved_a_stage_is_given_no_breakdown():
+    save(
+        past_job(7, stages=(), models=(), devices=(allocator(),), ending=Ending(NOW + 1, killed=True, signal="SIGSEGV"))
+    )
+    text = " ".join(tuiwatch("report").stdout.split())
+    assert "died too soon to save its stages" in text and "activations" not in text

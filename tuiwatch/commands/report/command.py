@@ -7,6 +7,7 @@ import argparse
 import os
 import re
 
+from tuiwatch.analysis.launches import by_job, is_rank
 from tuiwatch.cli.console import say
 from tuiwatch.cli.options import add_output, parse_count
 from tuiwatch.cli.output import emit, json_text, needs_ascii
@@ -72,6 +73,11 @@ def _latest() -> Summary:
     if not (jobs := _saved(None)):
         raise _no_jobs()
     shown = latest_launch(jobs)
+    # Each host of a distributed job has a launch of its own.
+    own = {id(job) for job in shown}
+    peers = (job for ranks in by_job(jobs) if own.intersection(map(id, ranks)) for job in ranks if is_rank(job))
+    if elsewhere := [job for job in peers if id(job) not in own]:
+        shown = sorted([*shown, *elsewhere], key=lambda job: (job.rank is None, job.rank or 0))
     began = min(job.started for job in shown)
     others = (job for job in jobs if job.time >= began and job not in shown)
     failed = [job for job in others if rank_on_disk(job).state in ("failed", "killed")]

@@ -150,7 +150,7 @@ def regressions(figures: Sequence[Figure], names: Sequence[str], limit_percent: 
             elif change is not None and (change if figure.worse == "higher" else -change) > limit_percent:
                 way = "rose" if change > 0 else "fell"
                 yield f"{names[place]}: {figure.title} {way} by {abs(change):.1f}%, which is over {limit_percent:g}%"
-            elif figure.values[0] and figure.values[place] is None and figure.worse == "lower":
+            elif figure.values[0] and figure.values[place] is None:
                 yield f"{names[place]}: {figure.name} is unknown, though {names[0]} has it"
 
 

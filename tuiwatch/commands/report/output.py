@@ -249,7 +249,7 @@ def _in_full(rank: Rank, width: int) -> list[Row]:
     if job.devices:
         rows += [BLANK, *allocator_pane(frame.processes[0], width), *budgets(job, width), *batch_estimate(job, width)]
     for device in job.devices:
-        if device.peak_reserved_bytes:
+        if device.peak_reserved_bytes and not job.outran_its_state:
             is_at_peak = device.allocated_bytes >= _NEAR_PEAK * device.peak_allocated_bytes
             rows += [BLANK, *breakdown_pane(device, width), *([] if is_at_peak else peak_pane(device, width))]
             if job.trail:

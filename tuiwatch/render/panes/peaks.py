@@ -38,6 +38,8 @@ def verdicts(job: Job) -> list[str]:
 def verdict(job: Job, device: Allocator) -> str:
     name, peak = device.device, device.peak_allocated_bytes
     stages = [stage for stage in job.stages if stage.device == name and _peak_bytes(stage) > 0]
+    if job.outran_its_state:
+        return f"{name} peaked at {size(peak)}. The job died too soon to save its stages, or what held its memory."
     if not stages:
         return f"{name} peaked at {size(peak)}; no stage has run on it."
     if top := peak_stage(job, device):

@@ -29,7 +29,7 @@ def process_page(
         return rows + ([*step_page(job, width), *layers_page(job, width)] if job else [BLANK, *hook_hint(width)])
     rows += [*allocator_pane(process, width), *budgets(job, width), *batch_estimate(job, width)]
     for device in job.devices if graph_height else ():
-        if device.peak_reserved_bytes:
+        if device.peak_reserved_bytes and not job.outran_its_state:
             rows += [*breakdown_pane(device, width), *peak_pane(device, width)]
             rows += memory_pane(process, device, history, width, graph_height)
     return rows + step_page(job, width) + layers_page(job, width)
