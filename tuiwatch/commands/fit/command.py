@@ -129,7 +129,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--simulate", action="store_true", help="run on a simulated GPU (--cards is then 24GiB,80GiB by default)")
     add("--gpus", metavar="N", type=parse_count, help="with --simulate, how many GPUs the command sees (default: 1)")
     add("--side-effects", action="store_true", help="with --simulate, let the command write files and publish")
-    add("--largest", metavar="NAME", help="find the largest whole {NAME} that fits")
+    add("--largest", metavar="NAME", help="find the largest whole number for {NAME} that fits")
     either = parser.add_mutually_exclusive_group().add_argument
     either("--steps", metavar="N", type=parse_count, default=3, help="optimizer steps per trial (default: 3)")
     either("--whole", action="store_true", help="let the command finish, for inference or a late evaluation")

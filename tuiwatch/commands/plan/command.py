@@ -27,7 +27,7 @@ from tuiwatch.system import settings
 EXAMPLES = """\
   tuiwatch plan config.json --gpus 21GiB,5x23GiB    where each layer goes
   tuiwatch plan gpt2 --train --batch 8 --seq 1024   each stage's peak
-  tuiwatch plan MODEL --train --lora 16 --quantize nf4 --loss chunked --largest seq
+  tuiwatch plan MODEL --train --lora 16 --loss chunked --largest seq
   tuiwatch plan MODEL --train --seq 4096 --shard fsdp --ranks 8 --gpus 80GiB
   tuiwatch plan MODEL --serve --seq 8192 --gpus 80GiB
   tuiwatch plan net.py:build --train --input-shape 3x224x224"""
@@ -99,8 +99,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--dtype", type=_dtype, help="the weights' type: fp32, bf16, fp16 or fp64 (default: the model's own)")
     add("--quantize", type=str.lower, choices=("nf4", "int8"), help="quantize as bitsandbytes does")
     add("--no-double-quant", action="store_true", help="keep nf4's scales in fp32")
-    add("--gpus", metavar="SIZES", type=gpus, help="GPU sizes, such as 21GiB,5x23GiB (default: what is free here)")
-    add("--seq", metavar="N", type=_count, help="tokens per sample, or per request")
+    add("--gpus", metavar="SIZES", type=gpus, help="free memory, such as 21GiB,5x23GiB (default: this machine's)")
+    add("--seq", metavar="N", type=_count, help="tokens per sample, or per request with its answer")
     add("--device-map", metavar="FILE", help="also write the placement as JSON, for from_pretrained")
     add("--trust-remote-code", action="store_true", help="run the Python code that the config names")
     add_output(parser)
@@ -109,16 +109,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--train", action="store_true", help="estimate each stage's peak on one GPU")
     add("--batch", metavar="N", type=_count, help="samples a GPU takes at once (default: 1, or the example's)")
     add("--input-shape", metavar="SHAPE", type=_shape, help="shape of one non-text sample, such as 3x224x224")
-    add("--largest", choices=("batch", "seq"), help="find the largest that fits")
+    add("--largest", choices=("batch", "seq"), help="find the largest --batch or --seq that fits")
     losses = "chunked never holds all the logits, as in TRL, Liger and torchtune (default: full)"
     add("--loss", type=str.lower, choices=("full", "chunked"), help=losses)
     optimizers = f"{', '.join(OPTIMIZERS)} (default: adamw)"
     add("--optimizer", metavar="NAME", type=_optimizer, help=optimizers)
     add("--accumulate", metavar="N", type=_count, help="batches per optimizer step (default: 1)")
-    add("--autocast", metavar="DTYPE", nargs="?", const="bf16", type=_half_dtype, help="bf16 (the default) or fp16")
+    precisions = "use mixed precision, in bf16 unless you give fp16"
+    add("--autocast", metavar="DTYPE", nargs="?", const="bf16", type=_half_dtype, help=precisions)
     add("--checkpointing", action="store_true", help="recompute each block in backward")
     add("--selective-checkpointing", action="store_true", help="recompute all but attention and every second matmul")
-    add("--shard", type=_shard, choices=_SHARDS, help="how the ranks share the work")
+    add("--shard", type=_shard, choices=_SHARDS, help="train on several GPUs, in this way")
     add("--ranks", metavar="N", type=_ranks, help="GPUs in all (default: those of --gpus)")
     add("--bucket", metavar="N", type=_elements, help="ZeRO's reduce_bucket_size, in elements (default: 5e8)")
 
@@ -130,7 +131,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=_names,
         help="layers to adapt, such as q_proj,v_proj (default: all-linear)",
     )
-    add("--lora-dropout", metavar="P", type=_dropout, help="(default: 0)")
+    add("--lora-dropout", metavar="P", type=_dropout, help="the adapters' dropout (default: 0)")
     add("--lora-dtype", metavar="DTYPE", type=_dtype, help="the adapters' type (default: fp32)")
     add("--upcast", action="store_true", help="make unquantised weights fp32, as prepare_model_for_kbit_training does")
 
