@@ -1,4 +1,6 @@
-"""A small language model that trains on random tokens. Run it, then `tuiwatch` in another terminal.
+"""A small language model that trains on random tokens. It knows nothing of tuiwatch.
+
+Start it with `tuiwatch run`, and then open `tuiwatch` in another terminal.
 
 Its evaluation uses a larger batch than its training, and that is what sets the memory peak.
 """
@@ -11,8 +13,6 @@ import time
 import torch
 from torch import nn
 from torch.nn import functional
-
-import tuiwatch
 
 CONTEXT = 256
 EVALUATION_BATCH_FACTOR = 8
@@ -74,8 +74,6 @@ def main():
     with torch.device(device):
         model = Transformer(*shape)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4)
-
-    tuiwatch.watch(model, optimizer)
 
     lengths = random.Random(0)
     for step in itertools.islice(itertools.count(1), options.steps):

@@ -72,7 +72,7 @@ def main():
         log = scratch / "train.log"
         with log.open("w") as output:
             streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-            command = [sys.executable, "examples/train.py"]
+            command = [*TUIWATCH, "run", sys.executable, "examples/train.py"]
             job = start(stack, command, cwd=ROOT, env=job_environment, start_new_session=True, **streams)
         while job.poll() is None and b"step 3 " not in log.read_bytes():
             time.sleep(0.1)

@@ -69,7 +69,7 @@ def training(stack, directory):
     env = machine.env(cuda=True) | {"CUDA_VISIBLE_DEVICES": "0"}
     # Python finds its environment by looking for its short name on PATH.
     env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), env["PATH"]])
-    command = ["python", "examples/train.py"]
+    command = ["tuiwatch", "run", "python", "examples/train.py"]
     job = start(stack, command, env=env, stdout=stack.enter_context(log.open("w")))
     eventually(lambda: job.poll() is not None or "step" in log.read_text(), timeout=180)
     assert job.poll() is None, "examples/train.py failed"

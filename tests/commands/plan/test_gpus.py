@@ -13,6 +13,11 @@ def test_sizes_are_taken_as_people_type_them(text):
     assert [room.weights_bytes for room in parse_gpus(text)] == [24 * GIB] * 2
 
 
+def test_a_card_s_name_stands_for_what_the_driver_leaves_of_it():
+    sizes = [round(room.free_bytes / GIB, 1) for room in parse_gpus("2xH100, RTX 4090")]
+    assert sizes == [79.2, 79.2, 23.5]
+
+
 @pytest.mark.parametrize("text", ["", "24", "0", "0,1", "0x24G", "-1GiB", "2x", "99999999x1G", "24G,,24G", "lots"])
 def test_impossible_gpus_are_refused(text):
     with pytest.raises(ValueError, match=r"size|number of GPUs"):

@@ -186,6 +186,17 @@ def test_a_hosts_recording_is_reported_by_job(tmp_path):
     assert gate.returncode == 1 and "4 unrelated jobs" in gate.stderr
 
 
+def test_the_gate_fails_a_run_that_has_lost_its_memory_figures(tmp_path):
+    for name, devices in (("gpu", (allocator(),)), ("cpu", ())):
+        own = process(job=job(devices=devices, pace=Pace(NOW - 9, 0.5)), **({} if devices else {"gpus": ()}))
+        record(tmp_path / name, (frame([gpu()], [own], NOW + second) for second in range(3)))
+    same, fallen = (
+        tuiwatch("compare", tmp_path / "gpu", tmp_path / name, "--fail-over", "5%") for name in ("gpu", "cpu")
+    )
+    assert (same.returncode, fallen.returncode) == (0, 1)
+    assert "is unknown, though" in fallen.stderr
+
+
 def test_an_endless_file_and_a_cut_last_state_are_refused_for_what_they_are(tmp_path):
     for command in (["report"], ["compare", "/dev/zero"]):
         result = tuiwatch(*command, "/dev/zero", timeout=30)

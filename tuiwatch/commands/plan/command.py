@@ -99,7 +99,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--dtype", type=_dtype, help="the weights' type: fp32, bf16, fp16 or fp64 (default: the model's own)")
     add("--quantize", type=str.lower, choices=("nf4", "int8"), help="quantize as bitsandbytes does")
     add("--no-double-quant", action="store_true", help="keep nf4's scales in fp32")
-    add("--gpus", metavar="SIZES", type=gpus, help="free memory, such as 21GiB,5x23GiB (default: this machine's)")
+    add(
+        "--gpus",
+        metavar="SIZES",
+        type=gpus,
+        help="free memory, such as 21GiB,5x23GiB or 8xh100 (default: this machine's)",
+    )
     add("--seq", metavar="N", type=_count, help="tokens per sample, or per request with its answer")
     add("--device-map", metavar="FILE", help="also write the placement as JSON, for from_pretrained")
     add("--trust-remote-code", action="store_true", help="run the Python code that the config names")

@@ -11,7 +11,8 @@ from tuiwatch.cli.console import say
 from tuiwatch.commands.plan import internals
 from tuiwatch.commands.plan.config import as_user_error, require
 from tuiwatch.model.gpu import Gpu, Instance
-from tuiwatch.units import parse_size
+from tuiwatch.simulator.cards import named_card
+from tuiwatch.units import MIB, parse_size
 
 _MOST_GPUS = 1024
 _REPEAT = re.compile(r"(?:(\d{1,9})\s*[x×*])?(.*)", re.IGNORECASE | re.DOTALL)
@@ -28,7 +29,7 @@ class GpuRoom:
 
 
 def parse_gpus(text: str) -> tuple[GpuRoom, ...]:
-    """Parse sizes such as `21GiB,5x23GiB`. A size of 0 leaves that GPU out, as in `max_memory`."""
+    """Parse sizes such as `21GiB,5x23GiB` or `8xh100`. A size of 0 leaves that GPU out, as in `max_memory`."""
     sizes: list[int] = []
     for item in text.split(","):
         match = _REPEAT.fullmatch(item.strip())
@@ -36,10 +37,15 @@ def parse_gpus(text: str) -> tuple[GpuRoom, ...]:
         times = int(match[1] or 1)
         if not 0 < times <= _MOST_GPUS - len(sizes):
             raise ValueError(f"{item.strip()[:40]!r}: the number of GPUs must be from 1 to {_MOST_GPUS}")
-        sizes += [parse_size(match[2])] * times
+        sizes += [_usable_bytes(match[2])] * times
     if not any(sizes):
         raise ValueError("a size of 0 holds nothing: give at least one GPU some memory, such as 24GiB")
     return tuple(GpuRoom(size, size) for size in sizes)
+
+
+def _usable_bytes(text: str) -> int:
+    card = named_card(text)
+    return (card.total_mib - card.reserved_mib) * MIB if card else parse_size(text)
 
 
 def free_rooms(gpus: Sequence[Gpu], visible_devices: str | None) -> tuple[GpuRoom, ...]:
