@@ -50,7 +50,9 @@ def test_its_figures_are_those_of_the_allocator_alone_and_are_marked_as_simulate
 def test_the_largest_value_is_found_in_a_few_trials_and_the_next_runs_out(simulate):
     found = simulate(TRAIN, "--cards", "24GiB", "--largest", "batch", arguments=["{batch}"])
     fits = {int(trial["config"]["batch"]): trial["fits"]["24GiB"] for trial in found["trials"]}
-    assert fits[found["largest"]] and not fits[found["largest"] + 1] and found["largest"] > 50 and len(fits) <= 8
+    assert fits[found["largest"]] and not fits[found["largest"] + 1] and found["largest"] > 50 and len(fits) <= 9
+    [search] = found["searches"]
+    assert found["largest"] / 2 <= search["largest_not_tight"] < found["largest"]
 
 
 def test_a_trial_that_runs_out_has_the_diagnosis_and_no_times(simulate):

@@ -1,6 +1,7 @@
 """This module decides which cards a configuration fits, and searches for the largest value that does."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
@@ -43,7 +44,11 @@ def verdict(trial: Trial, card: Card) -> Verdict | None:
 
 def _is_tight(trial: Trial, limit_bytes: int) -> bool:
     """Tell whether a long run's cache may pass the limit, which is already less the context and NCCL."""
-    return _tensor_bytes(trial) + allowance(_tensor_bytes(trial)).cache_bytes > limit_bytes
+    return _with_cache_bytes(_tensor_bytes(trial)) > limit_bytes
+
+
+def _with_cache_bytes(tensor_bytes: int) -> int:
+    return tensor_bytes + allowance(tensor_bytes).cache_bytes
 
 
 def _tensor_bytes(trial: Trial) -> int:
@@ -70,6 +75,18 @@ def _guess(tried: Mapping[int, Trial], fitting: Sequence[int], failing: int | No
     # Once a guess has failed for the cache that it left out, the answer is probably not far below.
     below = math.inf if failing is None else failing - max(1, (failing - high) // 4)
     return max(high + 1, int(min(reached, below, _LONGEST_LEAP * high, _LARGEST_VALUE)))
+
+
+def _guess_not_tight(tried: Mapping[int, Trial], roomy: int, card: Card) -> int:
+    """Return the largest value that would not be tight, if the peak is on a line from `roomy` to the next one tried."""
+    tight = min(value for value in tried if value > roomy)
+    low_bytes, high_bytes = _tensor_bytes(tried[roomy]), _tensor_bytes(tried[tight])
+
+    def is_tight(value: int) -> bool:
+        tensor_bytes = low_bytes + (high_bytes - low_bytes) * (value - roomy) // (tight - roomy)
+        return _with_cache_bytes(tensor_bytes) > tried[tight].room_bytes(card)
+
+    return roomy + bisect_left(range(roomy + 1, tight), True, key=is_tight)
 
 
 class TrialSearch:
@@ -136,6 +153,10 @@ class TrialSearch:
             _fragmentation(tried[largest], tried[failing], failing / largest) if largest and failing else 0
         )
         roomy = max((each for each in fitting[1:] if not tried[each].verdicts[card.name].tight), default=None)
+        # A search that has leapt may have tried no value of use that is not tight.
+        if roomy and 2 * roomy < largest and (value := _guess_not_tight(tried, roomy, card)) > roomy:
+            trial, fits = self._probe(with_values(config, {key: str(value)}), card)
+            roomy = value if fits and not trial.verdicts[card.name].tight else roomy
         tight = bool(largest) and roomy != largest
         self.searches.append(LargestValue(config, key, card, largest or None, doubt, in_pieces_bytes, tight, roomy))
 
