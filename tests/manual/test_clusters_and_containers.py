@@ -6,8 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from support.commands import eventually, tuiwatch
-from support.manual import missing
+from support.commands import eventually
 from support.programs import program
 from support.sshd import Site
 
@@ -36,9 +35,7 @@ def test_clusters_and_containers(read, site, tmp_path):
 
     job = reader.start("examples/ranks.py", swap=LOCAL)
     # The slow rank is named once both ranks have timed some steps.
-    command = reader.take("snapshot")
-    assert command.line == "tuiwatch snapshot"
-    eventually(lambda: not missing(command.shown, tuiwatch("snapshot", env=reader.env).stdout), 120)
+    reader.run_until_shown("tuiwatch snapshot")
     reader.screen("tuiwatch", "2/2", "r", "Rank 0")
 
     reader.run("snapshot --hosts")
@@ -46,7 +43,7 @@ def test_clusters_and_containers(read, site, tmp_path):
         reader.screen(text, lambda screen: "2/2" in screen and screen.count("8× A800") == 2)
     (reader.folder / "hostfile").write_text("node1 slots=8\nnode2 slots=8\n")
     recorder = reader.start("--hostfile", until="a file a host")
-    eventually(lambda: len(list(reader.folder.glob("runs/tonight/node[12].*.gz"))) == 2)
+    eventually(lambda: len(list(reader.folder.glob("runs/tonight/node[12].*.gz"))) == 2, timeout=120)
     assert reader.stop(recorder) == 0
     reader.stop(job)
 

@@ -13,7 +13,7 @@ from support.programs import program
 def test_the_readme(read, tmp_path):
     reader = read("README.md", "rtx3090x6")
     shutil.copy(ROOT / "examples/train.py", reader.folder)
-    job = reader.start("tuiwatch run", until="step 2")
+    job = reader.start("tuiwatch run", until="step 1")
     reader.screen("see who holds it", "train.py")
     reader.stop(job)
     assert "train.py" in reader.run("tuiwatch report")

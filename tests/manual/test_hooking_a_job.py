@@ -60,23 +60,23 @@ def test_hooking_a_job(read, tmp_path):
     (packages / "borrowed.pth").write_text(f"{ROOT}\n{sysconfig.get_path('purelib')}\n")
     its_own = {"tuiwatch": f"{python} -m tuiwatch"}
     assert str(packages) in reader.run("enable", swap=its_own)
-    assert reader.shell(f"{python} train.py --enabled").wait(600) == 0 and "--enabled" in str(last_job())
+    reader.output_of(f"{python} train.py --enabled")
+    assert "--enabled" in str(last_job())
     reader.run("disable", swap=its_own)
+    assert not list(packages.glob("tuiwatch*"))
 
     # Where Yama is on, a job must allow a process that is not its parent to read it.
     allow = "import ctypes; ctypes.CDLL(None).prctl(0x59616D61, ctypes.c_ulong(-1), 0, 0, 0)"
     (folder / "plain.py").write_text(f"{allow}\n{(folder / 'examples/wide_resnet.py').read_text()}\ntime.sleep(600)")
     plain = reader.shell("exec python plain.py --steps 2")
     eventually(lambda: "step 2" in plain.output(), timeout=300)
-    eventually(lambda: "Peaks are since" in tuiwatch("snapshot", env=reader.env).stdout, timeout=120)
-    reader.run("tuiwatch snapshot")
+    reader.run_until_shown("tuiwatch snapshot")
     assert "plain.py" in reader.run("sudo", swap={"sudo": "env PATH=/usr/bin:/bin"})
     reader.stop(plain)
 
     watch, stage, budget = map(reader.script, ("watch(", "stage(", "budget("))
     (folder / "own.py").write_text(MODEL + TRAINING.format(watch=watch, stage=indent(stage, "    "), budget=budget))
-    own = reader.shell("python own.py")
-    assert (own.wait(600), missing(["cuda:0: cap 19904 MiB"], own.output())) == (0, []), own.output()
+    assert missing(["cuda:0: cap 19904 MiB"], reader.output_of("python own.py")) == []
     reader.run("tuiwatch report")
     reader.run("--reserve")
     reader.run("tuiwatch report")

@@ -16,12 +16,6 @@ batch = torch.empty(1024, 1024, device="cuda")
 """
 
 
-def output_of(reader, line):
-    process = reader.shell(line)
-    assert process.wait(300) == 0, process.output()
-    return process.output()
-
-
 def test_memory(read):
     reader = read("docs/memory.md", "rtx3090x6")
     reader.run("--batch 2048", status=1)
@@ -30,7 +24,7 @@ def test_memory(read):
 
     job = reader.start("leak.py", until="step 1")
     eventually(lambda: "step 40\n" in job.output(), timeout=300)
-    reader.run("tuiwatch snapshot")
+    reader.run_until_shown("tuiwatch snapshot")
     reader.run("tuiwatch why")
     reader.stop(job)
 
@@ -38,11 +32,11 @@ def test_memory(read):
     eventually(lambda: "step 3 " in job.output(), timeout=300)
     reader.run("why --top")
     reader.screen("tuiwatch", "examples/", "l", "Transient")
-    reader.run("tuiwatch snapshot")
+    reader.run_until_shown("tuiwatch snapshot")
     assert re.search(r"RSS [\d.]+ [MG]iB\s+RAM [\d.]+ [MG]iB\s+(machine|cgroup) RAM", reader.run("tuiwatch snapshot"))
     reader.stop(job)
 
     source = OWN_SCRIPT.format(snapshot=reader.script("_dump_snapshot"), why=reader.script("tuiwatch.why()"))
     (reader.folder / "own.py").write_text(source)
-    assert re.search(r"4.0 MiB +\d+% +1  batch", output_of(reader, "python own.py"))
+    assert re.search(r"4.0 MiB +\d+% +1  batch", reader.output_of("python own.py"))
     reader.run("snapshot.pickle")

@@ -33,7 +33,7 @@ def test_the_monitor(read, tmp_path):
     file = Path(reader.env["XDG_CONFIG_HOME"], "tuiwatch/config.toml")
     file.parent.mkdir(parents=True)
     file.write_text(settings)
-    assert reader.shell("tuiwatch").wait() == 0
+    assert "RTX 3090" in reader.output_of("tuiwatch")
     file.write_text(re.sub(r"interval = \d+", "interval = 0", settings))
     reader.run("tuiwatch", status=2)
 

@@ -40,7 +40,7 @@ def test_every_page_and_picture_can_be_reached_from_the_readme():
 
 def test_the_guides_can_be_read_in_an_hour():
     assert len(GUIDES) <= 12
-    assert sum(len(page.read_text().split()) for page in GUIDES) <= 16_000
+    assert sum(len(page.read_text().split()) for page in GUIDES) <= 14_000
 
 
 @pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.name)

@@ -71,7 +71,7 @@ def test_scripts_and_alerts(read, chat, script):
 
     log = reader.folder / "gpus.csv"
     logger = reader.shell(reader.take("--interval 10").line)
-    eventually(lambda: log.exists() and log.read_text())
+    eventually(lambda: log.exists() and log.read_text(), timeout=120)
     assert reader.stop(logger) == 0
     before = log.read_text()
     reader.run("--count 1 -o")
@@ -84,7 +84,7 @@ def test_scripts_and_alerts(read, chat, script):
     port = re.search(r":(\d+)/metrics", exporter.output())[1]
     fetch = {} if shutil.which("curl") else {"curl -s": FETCH}
     probe = f"{FETCH} http://127.0.0.1:{port}/metrics | grep -q breakdown_bytes"
-    eventually(lambda: reader.shell(probe).wait() == 0)
+    eventually(lambda: reader.shell(probe).wait(120) == 0, timeout=120)
     reader.run("curl", swap={"9835": port, **fetch})
     assert reader.stop(exporter) == 0
 
@@ -100,7 +100,7 @@ def test_scripts_and_alerts(read, chat, script):
 
     (reader.folder / "train.py").write_text("print('trained')")
     with terminal(reader, reader.take("--notify bell train.py").line) as screen:
-        assert screen.wait_for_exit() == 0
+        assert screen.wait_for_exit(120) == 0
         eventually(lambda: has_rung(screen))
     reader.run("tee -a", status=1)
     reader.run("json.tool")

@@ -6,7 +6,7 @@ import signal
 from textwrap import indent
 
 from support.commands import eventually, snapshot
-from support.manual import ROOT, missing
+from support.manual import ROOT
 from tuiwatch.recording.last_states import read_last_states
 
 OWN_SCRIPT = """\
@@ -21,12 +21,6 @@ while True:
 """
 
 
-def output_of(reader, line):
-    process = reader.shell(line)
-    assert process.wait(120) == 0, process.output()
-    return process.output()
-
-
 def test_speed_hangs_and_deaths(read, tmp_path):
     reader = read("docs/speed-hangs-and-deaths.md", "rtx3090x6")
     # The hang takes 30 s to be found, so it goes on beside the rest, with folders and a GPU of its own.
@@ -38,33 +32,33 @@ def test_speed_hangs_and_deaths(read, tmp_path):
     }
     hung = reader.start("examples/hang.py")
     reader.env = usual
-    try:
-        (reader.folder / "train.py").write_text(OWN_SCRIPT.format(fetch=indent(reader.script("stage("), "    ")))
-        killed = reader.shell("tuiwatch run train.py")
-        eventually(lambda: killed.output().count("stepped") > 20, timeout=300)
-        (process,) = (each for each in snapshot(usual)["processes"] if each["pid"] == killed.pid)
-        assert process["torch"]["timing"]["data_wait_s"] > 0.04
-        killed.kill(), killed.wait()
-        reader.run("examples/crash.py", status=-signal.SIGSEGV)
-        reader.run("tuiwatch report")
-        reader.run("tuiwatch jobs")
-        reader.run("tuiwatch report 2")
 
-        def has_hung():
-            jobs = read_last_states(str(states / "tuiwatch"))[0]
-            return sum(bool(job.stall and not job.stall.is_cpu_busy) for job in jobs) == 2
+    (reader.folder / "train.py").write_text(OWN_SCRIPT.format(fetch=indent(reader.script("stage("), "    ")))
+    killed = reader.shell("exec tuiwatch run train.py")
+    eventually(lambda: killed.output().count("stepped") > 20, timeout=300)
+    (process,) = (each for each in snapshot(usual)["processes"] if each["pid"] == killed.pid)
+    assert process["torch"]["timing"]["data_wait_s"] > 0.04
+    killed.kill()
+    killed.wait()
+    reader.run("examples/crash.py", status=-signal.SIGSEGV)
+    reader.run("tuiwatch report")
+    reader.run("tuiwatch jobs")
+    reader.run("tuiwatch report 2")
 
-        slow = reader.start("examples/slow_loader.py", until="loss")
-        eventually(lambda: slow.output().count("loss") > 60, timeout=120)
-        # One sample of the GPU's load cannot always be trusted, and a snapshot then leaves the finding out.
-        line, shown = reader.take("tuiwatch snapshot")
-        print(eventually(lambda: not missing(shown, text := output_of(reader, line)) and text, timeout=120))
-        reader.stop(slow)
+    slow = reader.start("examples/slow_loader.py", until="loss")
+    eventually(lambda: slow.output().count("loss") > 60, timeout=120)
+    # One sample of the GPU's load cannot always be trusted, and a snapshot then leaves the finding out.
+    reader.run_until_shown("tuiwatch snapshot")
+    reader.stop(slow)
 
-        eventually(has_hung, timeout=180)
-        reader.run("tuiwatch stacks", env=apart)
-    finally:  # The ranks have sessions of their own, so torchrun must get the chance to end them.
-        hung.terminate(), hung.wait(120)
+    def has_hung():
+        jobs = read_last_states(str(states / "tuiwatch"))[0]
+        return sum(bool(job.stall and not job.stall.is_cpu_busy) for job in jobs) == 2
+
+    eventually(has_hung, timeout=180)
+    reader.run("tuiwatch stacks", env=apart)
+    hung.terminate()
+    hung.wait(120)
     reader.run("tuiwatch report", env=apart)
 
     faster = reader.start("--workers 4", until="loss")

@@ -12,6 +12,8 @@ from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
 from support.commands import eventually
 from support.terminal import Terminal
 from tuiwatch.cli.main import COMMANDS, parser_for
@@ -78,7 +80,7 @@ def _agrees(shown, given):
 
 
 class Reader:
-    """`with Reader(page, folder, machine) as reader:` fails at its end unless every command was taken.
+    """`with Reader(page, folder, machine) as reader:` kills at its end whatever it started that still runs.
 
     Each method takes the page's first command that holds the given text and has not been taken. It runs in `folder`,
     which has a copy of `examples/`. `env` may be changed at any time. `pytest -s` prints what each command gives.
@@ -97,12 +99,27 @@ class Reader:
     def __enter__(self):
         return self
 
-    def __exit__(self, kind, *_):
+    def __exit__(self, *_):
         for process in self._started:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-        assert kind or not (self.left or self._scripts), f"nothing tried these: {self.left or self._scripts}"
+            _kill_with_descendants(process)
+
+    def check_all_was_tried(self):
+        assert not (self.left or self._scripts), f"nothing tried these: {self.left or self._scripts}"
+
+    def run_until_shown(self, text):
+        """Run a command again until it gives what is shown, for output that needs a job to have got somewhere."""
+        line, shown = self.take(text)
+        outputs = []
+
+        def is_shown():
+            outputs.append(self.output_of(line))
+            return not missing(shown, outputs[-1])
+
+        try:
+            eventually(is_shown, timeout=120)
+        finally:
+            print(f"$ {line}", *outputs[-1:], sep="\n")
+        return outputs[-1]
 
     def take(self, text):
         """Take a command, for the test to try in a way of its own."""
@@ -128,6 +145,12 @@ class Reader:
         process.output = log.read_text
         self._started.append(process)
         return process
+
+    def output_of(self, line):
+        """Run a line that need not be on the page. It must succeed, and its output is returned."""
+        process = self.shell(line)
+        assert process.wait(600) == 0, process.output()
+        return process.output()
 
     def run(self, text, status=0, swap=None, env=None):
         """Run a command to its end, and return its output. `swap` maps words of it, such as a PID, to those of now."""
@@ -165,11 +188,22 @@ class Reader:
 
     def parse(self, text):
         """Check only the options of a command that needs what a test cannot have, such as systemd, Docker or Slurm."""
-        words = shlex.split(self.take(text).line.partition(" | ")[0], comments=True)
-        if "tuiwatch" in words:
-            words = words[words.index("tuiwatch") + 1 :]
-            parser, module = parser_for(words.pop(0) if words and words[0] in COMMANDS else None)
-            getattr(module, "parse", type(parser).parse_args)(parser, words)
+        line = self.take(text).line.replace('"$(command -v tuiwatch)"', "tuiwatch")
+        words = shlex.split(line.partition(" | ")[0], comments=True)
+        words = words[words.index("tuiwatch") + 1 :]
+        parser, module = parser_for(words.pop(0) if words and words[0] in COMMANDS else None)
+        getattr(module, "parse", type(parser).parse_args)(parser, words)
+
+
+def _kill_with_descendants(process):
+    """Each is killed by itself, because torchrun's ranks leave their launcher's process group."""
+    # The PID of a process that has ended may be another's by now.
+    if process.poll() is None:
+        parent = psutil.Process(process.pid)
+        for each in (parent, *parent.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                each.kill()
+        process.wait()
 
 
 def _swapped(line, swap):
