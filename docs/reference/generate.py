@@ -97,11 +97,14 @@ def with_part(marks):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--check", action="store_true")
+    only_check = parser.parse_args().check
     outdated = []
     for page in sorted(Path(__file__).parent.glob("*.md")):
         old = page.read_text(encoding="utf-8")
         new = re.sub(r"(?s)(<!-- generated: (\w+) -->).*?<!-- end -->", with_part, old)
-        if new != old and "--check" in sys.argv:
+        if new != old and only_check:
             outdated.append(page.name)
         elif new != old:
             page.write_text(new, encoding="utf-8")

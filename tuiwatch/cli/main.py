@@ -129,5 +129,5 @@ def _instead_of(name: str) -> str:
 def _command_list() -> str:
     lines = []
     for title, group in _GROUPS.items():
-        lines += ["", f"{title}:", *(f"  {name:<11}{summary}" for name, summary in group.items())]
+        lines += ["", f"{title}:", *(f"  {name:<12}{summary}" for name, summary in group.items())]
     return "\n".join([*lines, "", "Each command has its own --help. The options below are the monitor's."])
