@@ -63,6 +63,7 @@ def test_a_trial_that_runs_out_has_the_diagnosis_and_no_times(simulate):
         "Cause",
         "Advice → Use a smaller batch",
         "Saves",
+        "the command does not fit",
     ):
         assert part in text
     assert "Every figure is simulated" in text and not re.search(r"\d(ms|s)\b|\d:\d\d:", text)

@@ -22,9 +22,9 @@ _MONITOR = "(none)"
 _GROUPS = {
     "every day": {
         _MONITOR: "watch every GPU, and see who holds it",
-        "run": "run a script or launcher with the hook in it, unedited",
+        "run": "run a script or launcher, unedited, so that tuiwatch sees inside",
         "report": "why the last job ran out of memory, died or hung",
-        "fit": "whether a script fits a card; with --simulate, on no GPU",
+        "fit": "whether a script fits a card; --simulate needs no GPU",
     },
     "look closer": {
         "why": "the lines that make a job's peak, and the variables that hold it",
@@ -37,13 +37,13 @@ _GROUPS = {
         "pick": "choose free GPUs, and run a command on them",
         "record": "record this host, without a screen",
         "replay": "play a recording on the monitor's screens",
-        "compare": "set runs or logs side by side, or gate CI on them",
+        "compare": "set runs or logs side by side, or fail CI if one is worse",
         "export": "serve Prometheus metrics",
     },
     "set up": {
         "demo": "try tuiwatch on a bundled recording, with no GPU",
         "doctor": "check tuiwatch against this machine, or gather a bug report",
-        "enable": "hook every PyTorch job of this Python environment",
+        "enable": "see inside every PyTorch job of this environment, as with run",
         "disable": "undo enable",
         "completion": "print a completion script for bash, zsh or fish",
     },

@@ -148,7 +148,8 @@ def _best_for(fit: FitResult, card: Card) -> str:
             return f"For {name} there is no verdict: no trial ran to its end, or within that much memory."
         has_advice = any(card.name in trial.out_of_memory for trial in fit.trials)
         advice = "See the advice above." if has_advice else "Try a smaller batch with gradient accumulation."
-        return f"On {name}, none was found to fit. {advice}"
+        is_alone = not any(trial.config.values for trial in fit.trials) and len(fit.trials) == 1
+        return f"On {name}, {'the command does not fit' if is_alone else 'none was found to fit'}. {advice}"
     fitting.sort(key=lambda trial: trial.peak_allocated_bytes or 0, reverse=True)
     best = next((trial for trial in fitting if not trial.verdicts[card.name].tight), None)
     tight = f"{fitting[0].config} passed its trial, but is tight: a long run may not fit."
