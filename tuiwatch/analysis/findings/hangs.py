@@ -21,7 +21,6 @@ from tuiwatch.model.holders import SourceLine
 from tuiwatch.model.job import Job
 from tuiwatch.units import duration, plural
 
-
 _ORDER_OF_A_STEP = {"forward": 1, "backward": 2, "optimizer": 3}
 # Another host may take minutes to start Python and import torch.
 _LATE_RANK_S = 300
