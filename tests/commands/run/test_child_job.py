@@ -140,6 +140,10 @@ def test_ctrl_z_fg_and_ctrl_c_work_in_a_shell(run):
         terminal.wait_for("up-sh")
         terminal.press("\x1a")
         terminal.wait_for("Stopped")
+        # Until the job has stopped too, its `read` can take what is typed for the shell.
+        below = psutil.Process(terminal.process.pid).children(recursive=True)
+        [reading] = [each for each in below if each.name() == "sh"]
+        eventually(lambda: is_stopped(reading.pid))
         terminal.press("fg; echo status-$?\n")
         eventually(lambda: terminal.text.count("up-$0") == 3)
         terminal.press("typed\n")

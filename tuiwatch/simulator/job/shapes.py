@@ -24,9 +24,22 @@ _LIBRARIES = {
 }
 
 
+def _grouped_product_in_float32(torch: Any, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Allocate the experts' product. CUDA takes float32, but PyTorch 2.14 gives its shape only for 16 bits."""
+
+    def halved(own: Any) -> Any:
+        dtype = torch.bfloat16 if own.is_floating_point() else own.dtype
+        return torch.empty_strided(own.shape, own.stride(), dtype=dtype, device="meta")
+
+    described = operator(*with_tensors(torch, args, halved), **with_tensors(torch, kwargs, halved))
+    return torch.empty_strided(described.shape, described.stride(), dtype=torch.float32, device=args[0].device)
+
+
 def install(torch: Any) -> None:
     def by_shape(library: str) -> Callable[..., Any]:
         def run(operator: Any, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            if operator is torch.ops.aten._grouped_mm.default and args[0].dtype == torch.float32:
+                return _grouped_product_in_float32(torch, operator, args, kwargs)
             inputs = [*tensors_in(torch, args)]
 
             def like(device: Any) -> Callable[[Any], Any]:
