@@ -25,7 +25,7 @@ _LIBRARIES = {
 
 
 def _grouped_product_in_float32(torch: Any, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Allocate the experts' product. CUDA takes float32, but PyTorch 2.14 gives its shape only for 16 bits."""
+    """Allocate the experts' product. CUDA takes float32, but an older PyTorch gives its shape only for 16 bits."""
 
     def halved(own: Any) -> Any:
         dtype = torch.bfloat16 if own.is_floating_point() else own.dtype
@@ -38,7 +38,8 @@ def _grouped_product_in_float32(torch: Any, operator: Any, args: tuple[Any, ...]
 def install(torch: Any) -> None:
     def by_shape(library: str) -> Callable[..., Any]:
         def run(operator: Any, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            if operator is torch.ops.aten._grouped_mm.default and args[0].dtype == torch.float32:
+            is_grouped = operator is torch.ops.aten._grouped_mm.default
+            if is_grouped and args[0].dtype == torch.float32 and torch.__version__ < "2.16":
                 return _grouped_product_in_float32(torch, operator, args, kwargs)
             inputs = [*tensors_in(torch, args)]
 
