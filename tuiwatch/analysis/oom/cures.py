@@ -25,6 +25,34 @@ class Cure(NamedTuple):
     changes_results: bool = False
 
 
+class Diagnosis(NamedTuple):
+    """A `Diagnosis` gives the reason for one OOM, and its cures, the best first."""
+
+    cause: str
+    """This is `fragmentation`, `cap`, `neighbour` or `full`."""
+    reason: str
+    explanation: str
+    cures: tuple[Cure, ...]
+    note: str = ""
+    names_cap: bool = False
+    """This is true if the explanation already speaks of the job's cap."""
+    missing_bytes: int | None = None
+    batch_that_fits: int | None = None
+
+    @property
+    def cure(self) -> str:
+        return self.cures[0].text
+
+    @property
+    def more_advice(self) -> str:
+        saving = f"That saves about {size(saves)}." if (saves := self.cures[0].saves_bytes) else ""
+        return f"{saving} {self.note}".strip()
+
+    @property
+    def advice(self) -> str:
+        return f"{self.cure} {self.more_advice}".rstrip()
+
+
 class _Change(NamedTuple):
     reason: str
     """This names what takes too much, if this change is the first cure."""

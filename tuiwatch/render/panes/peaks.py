@@ -5,7 +5,8 @@ from itertools import pairwise
 
 from tuiwatch.analysis.jobs import Trouble, trouble
 from tuiwatch.analysis.layers import peak_place
-from tuiwatch.analysis.oom.diagnosis import Diagnosis, diagnose
+from tuiwatch.analysis.oom.cures import Diagnosis
+from tuiwatch.analysis.oom.diagnosis import diagnose
 from tuiwatch.analysis.oom.need import operands
 from tuiwatch.analysis.oom.shortage import Shortage, neighbour_name, oom_events, outcome
 from tuiwatch.analysis.peak import is_inference, peak_advice, peak_stage, training_bytes
