@@ -241,7 +241,6 @@ def settings(calls: Calls) -> GpuSettings:
 
 
 @lru_cache(maxsize=64)
-@lru_cache(maxsize=32)
 def _reasons(bits: int) -> tuple[str, ...]:
     return tuple(reason for bit, reason in enumerate(_THROTTLE_BITS) if bits >> bit & 1)
 

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -26,6 +26,9 @@ _OLDEST = {"torch": (2, 7), "transformers": (5, 0), "peft": (0, 18)}
 _LONGEST_REASON = 400
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _HUB_TIMEOUT_S = 5
+_MODELOPT_FILE = "hf_quant_config.json"
+# Only a model with such a name is worth another request to the hub for that file.
+_MODELOPT_NAME = re.compile(r"fp[48]|modelopt", re.IGNORECASE)
 _LARGEST_CONFIG_BYTES = 32 * MIB
 # Even without weights, each layer is a few dozen Python objects that take milliseconds to build.
 _MOST_LAYERS = 2000
@@ -109,6 +112,22 @@ def read_config(model: str) -> ModelConfig:
     if model.endswith((".json", ".py")) or not _HUB_NAME.fullmatch(model):
         raise UserError(f"there is no file or folder {model!r}. MODEL may also be a hub name, or file.py:function.")
     return ModelConfig(_parse(_download(model), model), model, model)
+
+
+def read_modelopt_file(config: ModelConfig) -> ModelConfig | None:
+    """Read ModelOpt's hf_quant_config.json from the config's folder or repository, or return None if it is absent."""
+    if os.path.exists(config.label):
+        path = os.path.join(config.origin, _MODELOPT_FILE)
+        is_beside = os.path.basename(config.label) == "config.json" and os.path.isfile(path)
+        return read_config(path) if is_beside else None
+    hub = require("huggingface_hub")
+    place = config.origin, _MODELOPT_FILE
+    fetched = hub.try_to_load_from_cache(*place)
+    if fetched is None and _MODELOPT_NAME.search(config.origin):
+        with as_user_error(f"cannot fetch the {_MODELOPT_FILE} of {config.origin}", UserError):
+            fetched = hub.file_exists(*place) and hub.hf_hub_download(*place)
+    label = f"{config.label}: {_MODELOPT_FILE}"
+    return replace(read_config(fetched), label=label) if isinstance(fetched, str) else None
 
 
 def _parse(path: Path, label: str) -> dict[str, Any]:

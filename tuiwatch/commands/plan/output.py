@@ -122,16 +122,16 @@ def _serving_table(serving: Serving, width: int) -> list[Row]:
 
 def _serving_verdict(serving: Serving) -> str:
     length = plural(serving.options.seq, "token")
-    token = f"A request's cache takes {size(serving.request_bytes)}."
+    cache = f"A request's cache takes {size(serving.request_bytes)}."
     needs = f"request of {length} needs an estimated {size(serving.needed_bytes)}"
     if serving.requests is None:
-        return f"One {needs}. {token} No GPU was found, so a count of requests needs --gpus, such as --gpus 80GiB."
+        return f"One {needs}. {cache} No GPU was found, so a count of requests needs --gpus, such as --gpus 80GiB."
     part = "all" if serving.budget_bytes == serving.room_bytes else size(serving.budget_bytes)
     share = f"vLLM gets {part} of the GPU's {size(serving.room_bytes)}"
     if not serving.requests:
-        return f"Serving does not fit: one {needs}, and {share}. {token}"
+        return f"Serving does not fit: one {needs}, and {share}. {cache}"
     text = f"Serving {'is tight' if serving.verdict == 'tight' else 'fits'}: the cache holds "
-    text += f"{plural(serving.requests, 'request')} of {length}, or {serving.tokens:,} tokens in all. {token} {share}."
+    text += f"{plural(serving.requests, 'request')} of {length}, or {serving.tokens:,} tokens in all. {cache} {share}."
     if serving.requests > (serving.options.batch_requests or serving.requests):
         text += f" It runs no more than {serving.options.batch_requests:,} at once."
     return text

@@ -9,8 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tuiwatch.commands.plan.config import BeyondPlan, ModelConfig
-from tuiwatch.commands.plan.quantization.modelopt_file import read_modelopt_file
+from tuiwatch.commands.plan.config import BeyondPlan, ModelConfig, read_modelopt_file
 from tuiwatch.errors import UserError
 
 QUANTIZATION_KEY = "quantization_config"

@@ -41,14 +41,15 @@ def _recipes_to_try(estimator: Estimator, given: Recipe, gpus: int) -> Iterator[
     """Yield first what keeps the result, then what trains otherwise, and last what takes more GPUs or less text."""
 
     def with_savings(recipe: Recipe) -> list[Recipe]:
-        saving = _with_the_same_result(estimator, recipe)
-        return [each for other in saving for each in _with_either_loss(estimator, other)]
+        return [replace(each, loss=loss) for each in _with_the_same_result(estimator, recipe) for loss in losses]
 
     built, gpus = estimator.built, max(gpus, given.ranks)
+    can_chunk = given.loss == "full" and not why_no_chunked_loss(built.module, given)
+    losses = ("full", "chunked") if can_chunk else (given.loss,)
     can_shard = gpus > 1 and given.shard != "fsdp"
     is_fp32 = any(str(each.dtype) == "torch.float32" for each in islice(built.module.parameters(), 1))
     halved = replace(given, dtype="bfloat16") if is_fp32 and not built.quantization else given
-    yield list(_with_either_loss(estimator, given))
+    yield [replace(given, loss=loss) for loss in losses]
     yield with_savings(given)
     yield with_savings(_sharded(given, gpus)) if can_shard else []
     yield with_savings(halved) if halved != given else []
@@ -67,12 +68,6 @@ def _recipes_to_try(estimator: Estimator, given: Recipe, gpus: int) -> Iterator[
 
 def _sharded(recipe: Recipe, ranks: int) -> Recipe:
     return replace(recipe, shard="fsdp", ranks=ranks, bucket=None)
-
-
-def _with_either_loss(estimator: Estimator, recipe: Recipe) -> Iterator[Recipe]:
-    yield recipe
-    if recipe.loss == "full" and not why_no_chunked_loss(estimator.built.module, recipe):
-        yield replace(recipe, loss="chunked")
 
 
 def _with_the_same_result(estimator: Estimator, recipe: Recipe) -> Iterator[Recipe]:

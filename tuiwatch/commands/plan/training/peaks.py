@@ -54,7 +54,7 @@ def allowance_for(stages: Mapping[str, Parts], recipe: Recipe) -> Allowance:
 
 
 def fits(stages: Mapping[str, Parts], recipe: Recipe, room_bytes: int) -> bool:
-    return highest_bytes(stages) + allowance_for(stages, recipe).bytes <= room_bytes
+    return allowance_for(stages, recipe).verdict(room_bytes - highest_bytes(stages)) == "fits"
 
 
 def stage_peaks(
